@@ -1,0 +1,124 @@
+"""From Shardy's annotations to GSPMD's, for consumers without Shardy."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tenzr_mlir.errors import TenzrError, located, quote
+from tenzr_mlir.ir.bindings import ir, sdy
+from tenzr_mlir.ir.builders import CONSTRAINT
+from tenzr_mlir.ir.locations import name_of
+from tenzr_mlir.ir.ops import (
+    SIDES,
+    attribute,
+    bypass,
+    nested_ops,
+    remove_attribute,
+    set_signature_attributes,
+    signature_attributes,
+)
+from tenzr_mlir.model.shardings import (
+    DEVICES_RECORD,
+    GSPMD,
+    SHARDING,
+    Meshes,
+    shardings_of,
+    unpack,
+)
+from tenzr_mlir.passes.base import Pass
+from tenzr_mlir.passes.reveal_shardy import reveal_shardy
+from tenzr_mlir.sharding.gspmd import gspmd_string
+from tenzr_mlir.sharding.reading import read_spec
+from tenzr_mlir.sharding.spec import Dim, dims_of, is_open
+
+
+@dataclass(frozen=True)
+class ExportGspmd(Pass):
+    """Turn `sdy` attributes and constraints into `mhlo.sharding` and `@Sharding`."""
+
+    name = "tenzr-export-gspmd"
+
+    def _rewrite(self, module: ir.Operation) -> None:
+        export_gspmd(module)
+
+
+def export_gspmd(module: ir.Operation) -> None:
+    reveal_shardy(module)
+    meshes = Meshes(module)
+    for op in nested_ops(module):
+        if op.name == "sdy.mesh" or not (op.name.startswith("sdy.") or shardings_of(op)):
+            continue
+        with located(quote(name) if (name := name_of(op.location)) else None):
+            if op.name == "func.func":
+                _convert_signature(op, meshes)
+            elif op.name in (CONSTRAINT, "sdy.reshard"):
+                _convert_constraint(op, meshes)
+            elif op.name.startswith("sdy."):
+                raise TenzrError(f"{op.name} has no equivalent among GSPMD's annotations.")
+            else:
+                _convert_attribute(op.attributes, meshes, op.context)
+    for declaration in meshes.ops.values():
+        declaration.erase()
+    remove_attribute(module, DEVICES_RECORD)
+
+
+def _convert_signature(function: ir.Operation, meshes: Meshes) -> None:
+    for side in SIDES:
+        attributes = signature_attributes(function, side)
+        for number, each in enumerate(attributes):
+            with located(f"{'argument' if side == 'arg_attrs' else 'result'} {number}"):
+                _convert_attribute(each, meshes, function.context)
+        set_signature_attributes(function, side, attributes)
+
+
+def _convert_attribute(attributes: Any, meshes: Meshes, context: ir.Context) -> None:
+    if SHARDING not in attributes:
+        return
+    shardings = unpack(attributes[SHARDING])
+    del attributes[SHARDING]
+    if all(_says_nothing(each, meshes) for each in shardings):
+        return
+    for sharding in shardings:
+        if is_open(read_spec(sharding)):
+            raise TenzrError(
+                f"GSPMD can leave a dimension open only in a constraint, not in {sharding}."
+            )
+    texts = [_text(each, meshes) for each in shardings]
+    text = texts[0] if len(texts) == 1 else f"{{{', '.join(texts)}}}"
+    attributes[GSPMD] = ir.StringAttr.get(text, context)
+
+
+def _convert_constraint(op: ir.Operation, meshes: Meshes) -> None:
+    sharding = sdy.TensorShardingAttr(attribute(op, "sharding"))
+    if not _says_nothing(sharding, meshes):
+        texts = {"call_target_name": "Sharding", GSPMD: _text(sharding, meshes)}
+        if open_dims := [str(i) for i, dim in enumerate(dims_of(read_spec(sharding))) if dim.open]:
+            texts["backend_config"] = f"unspecified_dims=[{','.join(open_dims)}]"
+        call = ir.Operation.create(
+            "stablehlo.custom_call",
+            [op.results[0].type],
+            [op.operands[0]],
+            attributes={key: ir.StringAttr.get(text, op.context) for key, text in texts.items()},
+            loc=op.location,
+            ip=ir.InsertionPoint(op),
+        )
+        op.operands[0] = call.result
+    bypass(op)
+
+
+def _says_nothing(sharding: Any, meshes: Meshes) -> bool:
+    if meshes.is_maximal(sharding):
+        return False
+    return meshes.of(sharding).empty or set(dims_of(read_spec(sharding))) == {Dim(open=True)}
+
+
+def _text(sharding: Any, meshes: Meshes) -> str:
+    if meshes.is_maximal(sharding):
+        return f"{{maximal device={meshes.attribute_of(sharding).device_ids[0]}}}"
+    spec = read_spec(sharding)
+    if sharding.unreduced_axes:
+        raise TenzrError(f"GSPMD has no equivalent for the unreduced axes of {sharding}.")
+    if sharding.replicated_axes and is_open(spec):
+        raise TenzrError(f"GSPMD has no equivalent for the replicated axes of {sharding}.")
+    if any(sdy.DimensionShardingAttr(dim).priority for dim in sharding.dimension_shardings):
+        raise TenzrError(f"GSPMD has no equivalent for the priorities of {sharding}.")
+    return gspmd_string(meshes.of(sharding), spec)

@@ -1,0 +1,202 @@
+"""From GSPMD's annotations to Shardy's."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from tenzr_mlir.errors import TenzrError, plural, quote
+from tenzr_mlir.ir.bindings import ir, sdy
+from tenzr_mlir.ir.builders import add_constraint, add_mesh, per_value, set_partitions
+from tenzr_mlir.ir.locations import name_of
+from tenzr_mlir.ir.ops import (
+    SIDES,
+    attribute,
+    attribute_value,
+    bypass,
+    claim_symbol,
+    nested_ops,
+    remove_attribute,
+    set_signature_attributes,
+    signature_attributes,
+    signature_types,
+    symbol_names,
+)
+from tenzr_mlir.ir.serialization import verify
+from tenzr_mlir.model.shardings import GSPMD, SHARDING, Meshes, partition_count, unpack
+from tenzr_mlir.passes.base import Pass
+from tenzr_mlir.passes.reveal_shardy import reveal_shardy
+from tenzr_mlir.sharding import Mesh, PartitionSpec
+from tenzr_mlir.sharding.hlo import HloSharding, parse_hlo_shardings
+from tenzr_mlir.sharding.mesh import as_mesh, describe_mesh
+from tenzr_mlir.sharding.named import sharding_attribute
+from tenzr_mlir.sharding.spec import Dim, dims_of
+from tenzr_mlir.sharding.tiling import infer_mesh, spec_of
+
+_MANUAL_MARKERS = ("SPMDFullToShardShape", "SPMDShardToFullShape", "xla.sdy.GlobalToLocalShape")
+_UNSPECIFIED = re.compile(r"unspecified_dims=\[((?:\d{1,9},?)*)\]")
+
+
+@dataclass(frozen=True)
+class ImportGspmd(Pass):
+    """Turn `mhlo.sharding`, `@Sharding` and Shardy hidden in frontend attributes into `sdy`.
+
+    Without a mesh, it takes the module's own, or the coarsest that fits: axis_0, axis_1, ...
+    """
+
+    name = "tenzr-import-gspmd"
+
+    mesh: Any = None
+
+    def _rewrite(self, module: ir.Operation) -> None:
+        import_gspmd(module, None if self.mesh is None else as_mesh(self.mesh))
+
+
+def import_gspmd(module: ir.Operation, mesh: Mesh | None = None, discard: bool = False) -> None:
+    reveal_shardy(module)
+    ops = [op for op in nested_ops(module) if _is_annotated(op)]
+    if not ops:
+        return
+    held = [] if discard else [s for op in ops for each in _held(op) for s in _parse(each)]
+    tiled = list(dict.fromkeys(each for each in held if math.prod(each.tiles) > 1))
+    own, partitions = Meshes(module).main(), partition_count(module)
+    # On one device, "replicated" is only what the producer always writes.
+    if discard or not (tiled or own or partitions > 1):
+        converter = None
+    else:
+        target = mesh or own or (infer_mesh(tiled) if tiled else Mesh([partitions], ["axis_0"]))
+        converter = _Converter(module, target)
+    for op in ops:
+        if op.name == "func.func":
+            _convert_signature(op, converter)
+        else:
+            _convert_op(op, converter)
+    verify(module, "The GSPMD shardings are not valid for their tensors")
+
+
+def _is_annotated(op: ir.Operation) -> bool:
+    kind = op.name
+    if kind == "stablehlo.custom_call":
+        if (target := attribute_value(op, "call_target_name")) in _MANUAL_MARKERS:
+            raise TenzrError(
+                f"The manual computation (shard_map) {quote(name_of(op.location) or target)} is "
+                f"written with @{target}, which cannot be converted. Export it again with Shardy."
+            )
+        if target == "Sharding":
+            return True
+    return any(True for _ in _held(op)) if kind == "func.func" else GSPMD in op.attributes
+
+
+def _held(op: ir.Operation) -> Iterator[ir.Attribute]:
+    holders: list[Any] = [op.attributes]
+    if op.name == "func.func":
+        holders = [each for side in SIDES for each in signature_attributes(op, side)]
+    return (holder[GSPMD] for holder in holders if GSPMD in holder)
+
+
+def _parse(held: ir.Attribute) -> list[HloSharding]:
+    if not isinstance(held, ir.StringAttr):
+        raise TenzrError(f"{GSPMD} must be a string, not {held}.")
+    return parse_hlo_shardings(held.value_bytes)
+
+
+class _Converter:
+    """Makes sdy attributes, and declares their meshes when they are first needed."""
+
+    def __init__(self, module: ir.Operation, mesh: Mesh) -> None:
+        self._module, self._mesh = module, mesh
+        self._symbols: dict[Any, str] = {}
+        self._spec_of = cache(lambda sharding: spec_of(sharding, mesh))
+
+    def convert(self, held: ir.Attribute, types: list[ir.Type], open_dims: set[int]) -> list[Any]:
+        """A sharding for each type, or none if GSPMD leaves them all unknown."""
+        shardings, context = _parse(held), self._module.context
+        if all(each.kind == "unknown" for each in shardings):
+            return []
+        if shardings[0].kind == "maximal":
+            device = sdy.MeshAttr.get(
+                mesh_axes=[], device_ids=shardings[0].devices, context=context
+            )
+            symbol = self._declared(device, f"maximal_mesh_{shardings[0].devices[0]}")
+            return [sharding_attribute(PartitionSpec(), symbol, context)] * max(len(types), 1)
+        shardings *= len(types) if len(shardings) == 1 else 1
+        if len(shardings) != len(types) or any(isinstance(type, ir.TupleType) for type in types):
+            raise TenzrError(f"{held} shards a tuple, which has no equivalent in Shardy.")
+        symbol = self._declared(self._mesh.to_attribute(context), "mesh")
+        return [
+            sharding_attribute(self._spec(sharding, type, open_dims, held), symbol, context)
+            for sharding, type in zip(shardings, types, strict=True)
+        ]
+
+    def _spec(
+        self, sharding: HloSharding, type: ir.Type, open_dims: set[int], held: ir.Attribute
+    ) -> PartitionSpec:
+        rank = type.rank if isinstance(type, ir.RankedTensorType) else 0
+        dims = [Dim(open=sharding.kind == "unknown")] * rank
+        if math.prod(sharding.tiles) > 1:
+            if len(sharding.tiles) != rank:
+                raise TenzrError(
+                    f"{held} tiles {plural(len(sharding.tiles), 'dimension')} of {type}."
+                )
+            if (spec := self._spec_of(sharding)) is None:
+                raise TenzrError(
+                    f"The module's GSPMD sharding {held} has no equivalent on the mesh "
+                    f'{describe_mesh(self._mesh)}.\n  To discard it, set existing = "replace".'
+                )
+            dims = list(dims_of(spec))
+        return PartitionSpec(*(Dim(d.axes, d.open or i in open_dims) for i, d in enumerate(dims)))
+
+    def _declared(self, mesh: Any, name: str) -> str:
+        if mesh not in self._symbols:
+            same = (
+                s for s, op in Meshes(self._module).ops.items() if op.attributes["mesh"] == mesh
+            )
+            self._symbols[mesh] = next(same, "") or self._declare(mesh, name)
+            if mesh.axes:
+                set_partitions(self._module, self._mesh.size)
+        return self._symbols[mesh]
+
+    def _declare(self, mesh: Any, name: str) -> str:
+        symbol = claim_symbol(symbol_names(self._module), name)
+        add_mesh(self._module, mesh, symbol)
+        return symbol
+
+
+def _convert_signature(function: ir.Operation, converter: _Converter | None) -> None:
+    for side in SIDES:
+        attributes = signature_attributes(function, side)
+        for each, type in zip(attributes, signature_types(function, side), strict=True):
+            held = each.pop(GSPMD, None)
+            if converter and held is not None and SHARDING not in each:
+                each.update((SHARDING, made) for made in converter.convert(held, [type], set()))
+        set_signature_attributes(function, side, attributes)
+
+
+def _convert_op(op: ir.Operation, converter: _Converter | None) -> None:
+    held, own = attribute(op, GSPMD), attribute(op, SHARDING)
+    remove_attribute(op, GSPMD)
+    shardings = [] if own is None else unpack(own)
+    is_constraint = attribute_value(op, "call_target_name") == "Sharding"
+    if converter and held is not None and not shardings:
+        open_dims = _unspecified_dims(op) if is_constraint else set()
+        shardings = converter.convert(held, [result.type for result in op.results], open_dims)
+    if not is_constraint:
+        if shardings:
+            op.attributes[SHARDING] = per_value(shardings, op.context)
+        return
+    if len(op.operands) != 1 or [op.operands[0].type] != [result.type for result in op.results]:
+        raise TenzrError("@Sharding must have one operand, and one result of the same type.")
+    if shardings:
+        made = add_constraint(op.operands[0], shardings[0], op.location, ir.InsertionPoint(op))
+        op.operands[0] = made.result
+    bypass(op)
+
+
+def _unspecified_dims(op: ir.Operation) -> set[int]:
+    config = str(attribute_value(op, "backend_config") or "").replace(" ", "")
+    found = _UNSPECIFIED.fullmatch(config)
+    if config and not found:
+        raise TenzrError(f"@Sharding has a backend_config with no equivalent: {quote(config)}.")
+    return {int(dim) for dim in found[1].split(",") if dim} if found else set()

@@ -1,0 +1,150 @@
+"""Turning baked-in weights into arguments, so that a plan can shard them."""
+
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from numpy.typing import NDArray
+
+from tenzr_mlir.ir.bindings import SsaValue, ir
+from tenzr_mlir.ir.calls import callees, is_public
+from tenzr_mlir.ir.ops import (
+    nested_ops,
+    set_signature_attributes,
+    signature_attributes,
+    update_signature,
+)
+from tenzr_mlir.ir.serialization import verify
+from tenzr_mlir.model.constants import contents, is_elided, read_values, weights
+from tenzr_mlir.model.graph import NESTED_COMPUTATIONS, Function, Graph, Node, Site
+from tenzr_mlir.model.signature import WRAPPED_MAIN
+
+
+@dataclass(eq=False)
+class _Weight:
+    path: str
+    type: ir.Type
+    values: NDArray[Any] | None  # None if elided
+    ops: dict[Node, Function] = field(default_factory=dict)
+    functions: set[Function] = field(default_factory=set)  # those it must be passed to
+
+
+def lift_constants(
+    module: ir.Operation, min_bytes: int, taken: set[str], trailing: int
+) -> dict[str, NDArray[Any] | None]:
+    """Add arguments before the last `trailing` ones, sorted by path. Return their values."""
+    graph = Graph(module)
+    lifted = sorted(_find(graph, min_bytes, taken), key=lambda weight: weight.path)
+    needs = {
+        name: own
+        for name, function in graph.functions.items()
+        if (own := [weight for weight in lifted if function in weight.functions])
+    }
+    # The wrapped function holds the names, which line up with @main's from the end.
+    behind = {name: trailing if name in (graph.entry, WRAPPED_MAIN) else 0 for name in needs}
+    for name, own in needs.items():
+        function = graph.functions[name]
+        arguments = dict(zip(own, _add_arguments(function, own, behind[name]), strict=True))
+        for call in function.calls:
+            if call.callee in needs:
+                _pass_on(
+                    call.op, [arguments[each] for each in needs[call.callee]], behind[call.callee]
+                )
+        for weight, argument in arguments.items():
+            for node in (node for node, owner in weight.ops.items() if owner is function):
+                node.op.results[0].replace_all_uses_with(argument)
+                node.op.erase()
+    verify(module, "The constants cannot be lifted")
+    return {weight.path: weight.values for weight in lifted}
+
+
+def _find(graph: Graph, min_bytes: int, taken: set[str]) -> list[_Weight]:
+    closed = _closed_functions(graph)
+    found: dict[Hashable, _Weight] = {}
+    numbers: Counter[str] = Counter()
+    for site in graph.root.sites():
+        op, function = site.node.op, site.frame.function
+        elided = is_elided(op)
+        if (
+            not (elided or any(weights([op], min_bytes)))
+            or function in closed
+            or _isolated(site.node)
+        ):
+            continue
+        # Equal constants are one weight, unless their values are unknown.
+        key = site.node if elided or contents(op) is None else contents(op)
+        if key not in found:
+            path = _path(site, numbers, taken)
+            found[key] = _Weight(path, op.results[0].type, None if elided else read_values(op))
+        found[key].ops[site.node] = function
+        found[key].functions.update(each.frame.function for each in site.callers())
+    return list(found.values())
+
+
+def _path(constant: Site, numbers: Counter[str], taken: set[str]) -> str:
+    """constants/<scope of its first user>/<number>."""
+    users = (constant.frame.site(use.owner) for use in constant.node.op.results[0].uses)
+    first = min(filter(None, users), key=lambda user: user.node.index, default=constant)
+    folder = "/".join(("constants", *first.stack.scope))
+    while (path := f"{folder}/{numbers[folder]}") in taken:
+        numbers[folder] += 1
+    numbers[folder] += 1
+    return path
+
+
+def _isolated(node: Node) -> bool:
+    """Whether it lies in a region that cannot see the function's arguments."""
+    parent = node.parent
+    return parent is not None and (parent.kind in NESTED_COMPUTATIONS or _isolated(parent))
+
+
+def _closed_functions(graph: Graph) -> set[Function]:
+    """Those with a caller that cannot pass one more argument."""
+    reached = {site.frame.function for site in graph.root.sites()}
+    pending = []
+    for name, function in graph.functions.items():
+        passable = {call.op for call in function.calls if not _isolated(call)}
+        ops = nested_ops(function.op)
+        pending += [callee for op in ops if op not in passable for callee in callees(op)]
+        if name != graph.entry and (function not in reached or is_public(function.op)):
+            pending.append(name)
+    closed: set[Function] = set()
+    while pending:
+        if (function := graph.functions[pending.pop()]) not in closed:
+            closed.add(function)
+            pending += [call.callee for call in function.calls if call.callee]
+    return closed
+
+
+def _add_arguments(function: Function, lifted: list[_Weight], trailing: int) -> list[SsaValue]:
+    body, context = function.body, function.op.context
+    attributes = signature_attributes(function.op, "arg_attrs")
+    at = len(attributes) - trailing
+    # The name is spelt as JAX spells a dictionary's key, so that it reads back as the path.
+    names = (ir.Location.name(f"[{weight.path!r}]", context=context) for weight in lifted)
+    added = [body.add_argument(each.type, name) for each, name in zip(lifted, names, strict=True)]
+    for _ in range(trailing):  # a block can only append, so these go round to its end
+        moved = body.arguments[at]
+        moved.replace_all_uses_with(body.add_argument(moved.type, moved.location))
+        body.erase_argument(at)
+    attributes[at:at] = [{} for _ in lifted]
+    set_signature_attributes(function.op, "arg_attrs", attributes)
+    update_signature(function.op)
+    return list(added)
+
+
+def _pass_on(call: ir.Operation, extra: list[SsaValue], trailing: int) -> None:
+    operands = list(call.operands)
+    operands[len(operands) - trailing : len(operands) - trailing] = extra
+    longer = ir.Operation.create(
+        call.name,
+        [result.type for result in call.results],
+        operands,
+        attributes={name: call.attributes[name] for name in call.attributes},
+        loc=call.location,
+        ip=ir.InsertionPoint(call),
+    )
+    for old, new in zip(call.results, longer.results, strict=True):
+        old.replace_all_uses_with(new)
+    call.erase()

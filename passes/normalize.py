@@ -1,0 +1,100 @@
+"""Clearing the way for a plan: what is in the module either fits its mesh, goes, or is refused."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tenzr_mlir.errors import TenzrError
+from tenzr_mlir.ir.bindings import ir, passmanager, refusing
+from tenzr_mlir.ir.builders import CONSTRAINT
+from tenzr_mlir.ir.calls import check_calls
+from tenzr_mlir.ir.ops import (
+    SIDES,
+    attribute_value,
+    bypass,
+    nested_ops,
+    remove_attribute,
+    set_signature_attributes,
+    signature_attributes,
+)
+from tenzr_mlir.model.graph import MANUAL
+from tenzr_mlir.model.shardings import RULE_RECORD, SHARDING, Meshes, shardings_of, unpack
+from tenzr_mlir.model.signature import WRAPPED_MAIN
+from tenzr_mlir.passes.import_gspmd import import_gspmd
+from tenzr_mlir.passes.move_manual import check_single_program, move_manual_computations
+from tenzr_mlir.sharding import Mesh
+from tenzr_mlir.sharding.mesh import describe_mesh, permutation, same_axes
+
+
+def normalize(module: ir.Operation, mesh: Mesh, replace: bool) -> None:
+    """Leave only shardings that are on `mesh`; with `replace`, only those that cannot go."""
+    check_calls(module)
+    check_single_program(module)
+    import_gspmd(module, mesh, replace)
+    annotated = _annotated_ops(module)
+    meshes = Meshes(module)
+
+    def goes(sharding: Any) -> bool:
+        if meshes.is_maximal(sharding):
+            return False
+        # Constraints on one device would force replication on many, silently.
+        own = meshes.of(sharding)
+        return replace or (own.size <= 1 and not same_axes(own, mesh))
+
+    remaining = [op for op in annotated if _strip(op, goes)]
+    manual = [op for op in remaining if op.name == MANUAL]
+    for op in remaining:
+        remove_attribute(op, RULE_RECORD)  # it numbers a rule of the plan that came before
+        for sharding in shardings_of(op):
+            if not (meshes.is_maximal(sharding) or (op.name == MANUAL and goes(sharding))):
+                _check_mesh(op, meshes.of(sharding), mesh, replace)
+    move_manual_computations(module, manual, meshes, mesh)
+    used = {each.mesh_or_ref.value for op in remaining for each in shardings_of(op)}
+    for symbol, declaration in meshes.ops.items():
+        if symbol not in used and not same_axes(meshes.declared[symbol], mesh):
+            declaration.erase()
+
+
+def _annotated_ops(module: ir.Operation) -> list[ir.Operation]:
+    """The ops that hold shardings, each of which names its mesh by a symbol."""
+    held = [(op, shardings) for op in nested_ops(module) if (shardings := shardings_of(op))]
+    if all(isinstance(s.mesh_or_ref, ir.FlatSymbolRefAttr) for _, each in held for s in each):
+        return [op for op, _ in held]
+    with module.context, refusing(module.context, "The module's meshes cannot be lifted"):
+        passmanager.PassManager.parse("builtin.module(sdy-lift-inlined-meshes)").run(module)
+    return [op for op in nested_ops(module) if shardings_of(op)]
+
+
+def _strip(op: ir.Operation, goes: Callable[[Any], bool]) -> bool:
+    """Remove the op's shardings that go. Return whether it still has any."""
+    if op.name == "func.func":
+        # The wrapped function's are copies of @main's, and would outvote a rule.
+        are_copies = attribute_value(op, "sym_name") == WRAPPED_MAIN
+        for side in SIDES:
+            attributes = signature_attributes(op, side)
+            for each in attributes:
+                if SHARDING in each and (are_copies or goes(unpack(each[SHARDING])[0])):
+                    del each[SHARDING]
+            set_signature_attributes(op, side, attributes)
+    elif all(map(goes, shardings_of(op))):
+        if op.name in (CONSTRAINT, "sdy.reshard"):
+            bypass(op)
+            return False
+        if op.name == "sdy.named_computation":
+            remove_attribute(op, "in_shardings")
+            remove_attribute(op, "out_shardings")
+        remove_attribute(op, SHARDING)
+    return bool(shardings_of(op))
+
+
+def _check_mesh(op: ir.Operation, own: Mesh, mesh: Mesh, replace: bool) -> None:
+    # An export does not record its devices' order, so a plan is free to choose one.
+    if same_axes(own, mesh) and permutation(own) in ([], permutation(mesh)):
+        return
+    theirs, ours = describe_mesh(own), describe_mesh(mesh)
+    if replace:
+        raise TenzrError(f"The module is already partitioned: {op.name} cannot leave {theirs}.")
+    differing = "orders its devices differently" if theirs == ours else f"is {ours}"
+    raise TenzrError(
+        f"The module is already sharded on the mesh {theirs}, and the plan's mesh {differing}.\n  "
+        'To discard its shardings, set existing = "replace".'
+    )

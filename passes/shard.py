@@ -1,0 +1,60 @@
+"""The whole pipeline: apply a plan."""
+
+from dataclasses import dataclass, replace
+
+from tenzr_mlir.errors import located
+from tenzr_mlir.ir.bindings import ir
+from tenzr_mlir.ir.serialization import verify
+from tenzr_mlir.model.model import Model
+from tenzr_mlir.model.propagated import propagated_signature
+from tenzr_mlir.model.shardings import PLAN_RECORD
+from tenzr_mlir.model.signature import Outline
+from tenzr_mlir.passes.annotate_signature import annotate_signature
+from tenzr_mlir.passes.base import Pass
+from tenzr_mlir.passes.declare_mesh import declare_mesh
+from tenzr_mlir.passes.inject_constraints import inject_constraints
+from tenzr_mlir.passes.normalize import normalize
+from tenzr_mlir.plan.decide import Surroundings, decide
+from tenzr_mlir.plan.placing import Placer
+from tenzr_mlir.plan.plan import Plan, as_plan, file_of
+from tenzr_mlir.plan.resolution import Resolution
+
+
+@dataclass(frozen=True)
+class Shard(Pass):
+    """Declare a plan's mesh, annotate the signature and constrain the values that it names."""
+
+    name = "tenzr-shard"
+
+    plan: Plan
+
+    def __post_init__(self) -> None:
+        as_plan(self.plan)
+
+    def _rewrite(self, module: ir.Operation) -> None:
+        apply_plan(module, self.plan, None, Surroundings())
+
+
+def apply_plan(
+    module: ir.Operation, plan: Plan, outline: Outline | None, around: Surroundings
+) -> Resolution:
+    # Rules must see only the shardings that stay, so what goes is removed before deciding.
+    with located(around.name):
+        normalize(module, plan.mesh, replace=plan.existing == "replace")
+    symbol = declare_mesh(module, plan.mesh)
+    model = Model(module, outline)
+    with located(file_of(plan)):
+        decisions = decide(model, plan, around)
+        resolution = decisions.resolution
+        inject_constraints(model.graph, decisions.assignments, decisions.overridden, symbol)
+        annotate_signature(module, model.signature, resolution, symbol)
+        module.attributes[PLAN_RECORD] = ir.StringAttr.get(plan.dumps(), module.context)
+        verify(module, "Shardy rejects the sharded module")
+        if plan.unmatched == "propagate":
+            # Last, so that Shardy's answer takes every rule into account.
+            with located('unmatched = "propagate"'):
+                answer = propagated_signature(module, outline, plan.mesh.size)
+            arguments, results = Placer(model.signature, plan).settle(answer)
+            resolution = replace(resolution, arguments=arguments, results=results)
+            annotate_signature(module, model.signature, resolution, symbol)
+    return resolution

@@ -1,0 +1,87 @@
+"""Shard a model after it has been exported.
+
+Names load on first use, so importing the package imports neither jax nor jaxlib.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tenzr_mlir import passes, sharding
+    from tenzr_mlir.api import extract_plan, lift_constants, load, loads, resolve, shard
+    from tenzr_mlir.errors import TenzrError, TenzrWarning
+    from tenzr_mlir.model.model import Value
+    from tenzr_mlir.model.signature import Tensor
+    from tenzr_mlir.plan.plan import Plan
+    from tenzr_mlir.plan.resolution import Constraint, Placement, Resolution, RuleMatch
+    from tenzr_mlir.plan.rules import PathRule, Rule
+    from tenzr_mlir.program import Program
+    from tenzr_mlir.sharding import (
+        UNCONSTRAINED,
+        Mesh,
+        NamedSharding,
+        P,
+        PartitionSpec,
+        ShardingAnalysis,
+        analyze_sharding,
+        format_shardy_module_header,
+    )
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "UNCONSTRAINED",
+    "Constraint",
+    "Mesh",
+    "NamedSharding",
+    "P",
+    "PartitionSpec",
+    "PathRule",
+    "Placement",
+    "Plan",
+    "Program",
+    "Resolution",
+    "Rule",
+    "RuleMatch",
+    "ShardingAnalysis",
+    "Tensor",
+    "TenzrError",
+    "TenzrWarning",
+    "Value",
+    "analyze_sharding",
+    "extract_plan",
+    "format_shardy_module_header",
+    "lift_constants",
+    "load",
+    "loads",
+    "passes",
+    "resolve",
+    "shard",
+    "sharding",
+]
+
+# Where to look for a name, the cheapest import first.
+_HOMES = (
+    "errors",
+    "sharding",
+    "model.signature",
+    "model.model",
+    "plan.rules",
+    "plan.plan",
+    "plan.resolution",
+    "api",
+)
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("passes", "sharding"):
+        return import_module(f"{__name__}.{name}")
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    homes = (vars(import_module(f"{__name__}.{home}")) for home in _HOMES)
+    globals()[name] = next(home[name] for home in homes if name in home)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,3 @@
+from tenzr_mlir.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The `tenzr` command. Private."""

@@ -1,0 +1,94 @@
+"""`tenzr demo`: export, shard, run and compare."""
+
+from importlib.resources import files
+from itertools import pairwise
+from typing import Any
+
+import jax
+import numpy as np
+
+from tenzr_mlir.api import shard
+from tenzr_mlir.cli.demo_model import LAYERS, WIDTH, example_inputs, transformer
+from tenzr_mlir.cli.summary import print_summary
+from tenzr_mlir.cli.terminal import Terminal
+from tenzr_mlir.ir.builders import CONSTRAINT
+from tenzr_mlir.model.types import describe_bytes
+from tenzr_mlir.plan.plan import Plan
+from tenzr_mlir.program import Program
+
+TOLERANCE = 1e-4
+
+
+def run_demo(terminal: Terminal) -> bool:
+    """Return whether the sharded result equals the unsharded one."""
+    plan_text = files("tenzr_mlir.cli").joinpath("demo.toml").read_text(encoding="utf-8")
+    plan = Plan.loads(plan_text)
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", plan.mesh.size)
+    inputs = example_inputs()
+
+    terminal.say(
+        f"1. Export a transformer of {LAYERS} layers, {WIDTH} wide, for one device", "bold"
+    )
+    exported = jax.export.export(jax.jit(transformer))(*inputs)
+    terminal.say(f"{describe_bytes(len(exported.mlir_module_serialized))} of StableHLO.")
+
+    terminal.heading("2. Apply this plan")
+    terminal.say(plan_text)
+    sharded = shard(exported, plan)
+    assert sharded.resolution is not None
+    print_summary(terminal, sharded.resolution)
+
+    terminal.heading("3. The injected IR")
+    _show_ir(terminal, sharded)
+
+    terminal.heading(f"4. Run it on {plan.mesh.size} XLA CPU devices")
+    placed = _place(sharded, inputs)
+    logits = sharded(*placed)
+    _show_shares(terminal, sharded, placed[0], logits)
+
+    terminal.heading("5. Compare with the unsharded export")
+    expected = np.asarray(exported.call(*inputs))
+    error = float(np.abs(np.asarray(logits) - expected).max() / np.abs(expected).max())
+    verdict = "The results match" if error <= TOLERANCE else "The results DIFFER"
+    terminal.say(f"{verdict}: the largest difference is {error:.1e} of the largest logit.")
+    return error <= TOLERANCE
+
+
+def _show_ir(terminal: Terminal, sharded: Program) -> None:
+    lines = [line.strip() for line in sharded.to_text(names=False).splitlines()]
+    terminal.say(lines[1])
+    for producer, line in pairwise(lines):
+        if CONSTRAINT in line:
+            terminal.say(f"...\n{producer}", "dim")
+            terminal.say(line, "green")
+
+
+def _place(sharded: Program, inputs: Any) -> Any:
+    assert sharded.mesh is not None
+    shardings = sharded.to_exported().in_shardings_jax(sharded.mesh.to_jax())
+    return jax.device_put(inputs, jax.tree.unflatten(jax.tree.structure(inputs), shardings))
+
+
+def _show_shares(terminal: Terminal, sharded: Program, params: Any, logits: jax.Array) -> None:
+    assert sharded.mesh is not None
+    weights, up = jax.tree.leaves(params), params["blocks"][0]["mlp"]["up"]
+    whole = describe_bytes(sum(weight.nbytes for weight in weights))
+    rows = []
+    for id in sharded.mesh.devices:
+        held = sum(_piece(weight, id).data.nbytes for weight in weights)
+        where = zip(sharded.mesh.axis_names, sharded.mesh.device_coords(id), strict=True)
+        coords = " ".join(f"{axis}={index}" for axis, index in where)
+        rows.append(
+            (id, coords, f"{describe_bytes(held)} of {whole}", _slices(up, id), _slices(logits, id))
+        )
+    terminal.table(("device", "at", "weights", "blocks/0/mlp/up", "logits"), rows)
+
+
+def _piece(array: jax.Array, device_id: int) -> Any:
+    return next(piece for piece in array.addressable_shards if piece.device.id == device_id)
+
+
+def _slices(array: jax.Array, device_id: int) -> str:
+    index = _piece(array, device_id).index
+    return f"[{', '.join(':' if s.start is None else f'{s.start}:{s.stop}' for s in index)}]"

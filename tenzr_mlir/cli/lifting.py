@@ -1,0 +1,35 @@
+"""`tenzr lift`."""
+
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.numpy import save_file
+
+from tenzr_mlir.api import lift_constants
+from tenzr_mlir.cli.terminal import Terminal
+from tenzr_mlir.errors import TenzrError, plural
+from tenzr_mlir.files import replacing
+from tenzr_mlir.model.types import describe_bytes
+from tenzr_mlir.plan.folding import fold
+
+
+def lift_file(terminal: Terminal, model: Path, output: Path, weights: Path, min_bytes: int) -> None:
+    if weights.resolve() in (model.resolve(), output.resolve()):
+        raise TenzrError(f"--weights {weights} would overwrite a model. Give it a file of its own.")
+    lifted, values = lift_constants(model, min_bytes)
+    # Neither file is replaced until both are written.
+    with replacing(weights) as draft:
+        try:
+            save_file(values, draft)
+        except SafetensorError as error:
+            raise TenzrError(
+                f"{weights}: safetensors cannot hold the constants: {error}"
+            ) from error
+        lifted.save(output)
+    total = describe_bytes(sum(array.nbytes for array in values.values()))
+    terminal.say(
+        f"Lifted {plural(len(values), 'constant')} of {min_bytes:,} bytes or more: {total}."
+    )
+    groups = fold(values, str, lambda path: values[path].nbytes)
+    rows = ((paths, len(own), describe_bytes(values[own[0]].nbytes)) for paths, own in groups)
+    terminal.table(("argument", "count", "size"), rows)

@@ -1,0 +1,116 @@
+"""`tenzr ls`."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import fields
+from typing import Any
+
+from tenzr_mlir.cli.terminal import Terminal
+from tenzr_mlir.errors import plural, quote, some
+from tenzr_mlir.model.constants import CONSTANT, LARGE
+from tenzr_mlir.model.model import Value
+from tenzr_mlir.model.signature import Tensor
+from tenzr_mlir.model.types import describe_bytes, describe_type
+from tenzr_mlir.plan.conditions import short_op
+from tenzr_mlir.plan.folding import fold
+from tenzr_mlir.plan.resolution import Constraint, Placement, Resolution, plain
+from tenzr_mlir.program import Program
+from tenzr_mlir.sharding.mesh import describe_mesh
+from tenzr_mlir.sharding.spec import describe_spec
+
+JSON_VERSION = 1
+
+
+def listing_json(program: Program, resolution: Resolution | None) -> dict[str, Any]:
+    described = resolution or program
+    listing = {
+        "version": JSON_VERSION,
+        "mesh": plain(described.mesh),
+        "arguments": plain(described.arguments),
+        "results": plain(described.results),
+        "values": plain(_values(program, resolution)),
+    }
+    if resolution:
+        listing["values"] = [{"spec": None, "rule": None} | each for each in listing["values"]]
+        listing |= {"rules": plain(resolution.rules), "notes": plain(resolution.notes)}
+    return listing
+
+
+def print_listing(
+    terminal: Terminal, name: str, program: Program, resolution: Resolution | None, everything: bool
+) -> None:
+    described = resolution or program
+    values = _values(program, resolution)
+    shown = [value for value in values if everything or _is_notable(value)]
+    mesh = f"on the mesh {describe_mesh(described.mesh)}" if described.mesh else "not sharded"
+    terminal.say(
+        f"{name}: {plural(len(program.arguments), 'argument')}, "
+        f"{plural(len(program.results), 'result')}, {plural(len(values), 'value')}; {mesh}"
+    )
+    for title, tensors in (("argument", described.arguments), ("result", described.results)):
+        columns = (title, "#", "count", "type", "size", "spec", "per device", "rule", "note")
+        terminal.table(columns, _tensor_rows(tensors))
+    terminal.table(
+        ("scope", "phase", "count", "type", "size", "spec", "rule", "ops"), _value_rows(shown)
+    )
+    if hidden := len(values) - len(shown):
+        terminal.say(
+            f"\n--all shows {hidden} more: scalars, constants and the backward pass.", "dim"
+        )
+
+
+def _values(program: Program, resolution: Resolution | None) -> list[Value]:
+    """Every value; as a Constraint if a rule wins it."""
+    won: dict[Value, deque[Constraint]] = {}
+    for constraint in resolution.values if resolution else ():
+        value = Value(*(getattr(constraint, each.name) for each in fields(Value)))
+        won.setdefault(value, deque()).append(constraint)
+    merged = [won[value].popleft() if won.get(value) else value for value in program.values]
+    return merged + [constraint for rest in won.values() for constraint in rest]
+
+
+def _is_notable(value: Value) -> bool:
+    if isinstance(value, Constraint):
+        return True
+    is_small_constant = value.op == CONSTANT and (value.nbytes or 0) < LARGE
+    return bool(value.shape) and value.phase == "forward" and not is_small_constant
+
+
+def _tensor_rows(tensors: Sequence[Tensor]) -> Iterator[tuple[object, ...]]:
+    def cells(tensor: Tensor) -> tuple[str, ...]:
+        return (
+            describe_type(tensor.shape, tensor.dtype),
+            describe_bytes(tensor.nbytes),
+            "" if tensor.spec is None else describe_spec(tensor.spec),
+            describe_bytes(tensor.bytes_per_device) if isinstance(tensor, Placement) else "",
+            _winner(tensor) if isinstance(tensor, Placement) else "",
+            "" if tensor.used else "unused",
+        )
+
+    for path, group in fold(tensors, lambda tensor: tensor.path, cells):
+        numbers = f"{group[0].index}{', ...' if len(group) > 1 else ''}"
+        yield (path, numbers, len(group), *cells(group[0]))
+
+
+def _winner(placement: Placement) -> str:
+    return f"({placement.origin})" if placement.rule is None else quote(placement.rule)
+
+
+def _value_rows(values: list[Value]) -> Iterator[tuple[object, ...]]:
+    def cells(value: Value) -> tuple[str, ...]:
+        won = (
+            (describe_spec(value.spec), str(value.rule))
+            if isinstance(value, Constraint)
+            else ("", "")
+        )
+        return (describe_type(value.shape, value.dtype), describe_bytes(value.nbytes), *won)
+
+    groups = fold(values, lambda value: value.scope, lambda value: (value.phase, cells(value)))
+    by_scope: dict[str, list[list[Value]]] = {}
+    for scope, group in groups:
+        by_scope.setdefault(scope, []).append(group)
+    for scope, own in by_scope.items():
+        for group in own:
+            ops = some(dict.fromkeys(short_op(value.op) for value in group), limit=6)
+            phase = "backward" if group[0].phase == "backward" else ""
+            yield (scope or '""', phase, len(group), *cells(group[0]), ops)

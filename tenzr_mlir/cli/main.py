@@ -1,0 +1,187 @@
+"""The commands. Each imports what it needs when it runs, so that --help stays quick."""
+
+import json
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+import tenzr_mlir as tz
+from tenzr_mlir.cli import options
+from tenzr_mlir.cli.options import Imports, MeshSizes, ModelFile, Output
+from tenzr_mlir.cli.terminal import Terminal, write_out
+from tenzr_mlir.errors import TenzrError, TenzrWarning, warn
+
+if TYPE_CHECKING:
+    from tenzr_mlir.program import Program
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        write_out(f"tenzr-mlir {tz.__version__}\n")
+        raise typer.Exit
+
+
+@app.callback()
+def tenzr(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Shard a model after it has been exported.
+
+    Exit status: 0 fine, 1 a comparison failed, 2 bad input.
+    """
+
+
+@app.command()
+def demo() -> None:
+    """Shard a small transformer on eight CPU devices, and compare."""
+    from tenzr_mlir.cli.demo import run_demo
+
+    if not run_demo(Terminal()):
+        raise typer.Exit(1)
+
+
+@app.command()
+def ls(
+    model: ModelFile,
+    plan: Annotated[Path | None, options.PLAN] = None,
+    mesh: MeshSizes = None,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Show scalars, constants and the backward pass too.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Everything, unfolded, as JSON.")] = False,
+    imports: Imports = None,
+) -> None:
+    """List arguments, results and scopes, and which rule wins each."""
+    from tenzr_mlir.cli.listing import listing_json, print_listing
+
+    if mesh is not None and plan is None:
+        raise TenzrError("--mesh changes the sizes of a plan's mesh, so it needs --plan.")
+    options.import_modules(imports)
+    rules = options.load_plan(plan, mesh) if plan else None
+    program = tz.load(model)
+    resolution = tz.resolve(program, rules) if rules else None
+    if as_json:
+        write_out(json.dumps(listing_json(program, resolution), indent=2) + "\n")
+    else:
+        print_listing(Terminal(), str(model), program, resolution, everything)
+    for note in resolution.notes if resolution else ():
+        warn(note)
+
+
+@app.command()
+def shard(
+    model: ModelFile,
+    plan: Annotated[Path, options.PLAN],
+    output: Output = None,
+    mesh: MeshSizes = None,
+    imports: Imports = None,
+) -> None:
+    """Apply a plan. What each rule matched goes to standard error."""
+    from tenzr_mlir.cli.summary import print_summary
+
+    _check_name(output)
+    options.import_modules(imports)
+    sharded = tz.shard(model, options.load_plan(plan, mesh))
+    _write(sharded, output)
+    assert sharded.resolution is not None
+    print_summary(Terminal(stderr=True), sharded.resolution)
+
+
+@app.command("plan")
+def read_plan(
+    model: ModelFile,
+    output: Annotated[
+        Path | None,
+        typer.Option("-o", "--output", metavar="PLAN", help="Without it, standard output."),
+    ] = None,
+    imports: Imports = None,
+) -> None:
+    """Read the plan back out of a sharded model."""
+    options.import_modules(imports)
+    plan = tz.extract_plan(model)
+    if output:
+        plan.save(output)
+    else:
+        write_out(plan.dumps())
+
+
+@app.command()
+def lift(
+    model: ModelFile,
+    output: Annotated[
+        Path,
+        typer.Option("-o", "--output", metavar="OUT", help=".jaxexport, .mlir, .mlirbc or .bc."),
+    ],
+    weights: Annotated[
+        Path, typer.Option("--weights", metavar="FILE", help="The values, as safetensors.")
+    ],
+    min_bytes: Annotated[
+        int, typer.Option("--min-bytes", metavar="N", help="Smaller constants stay.")
+    ] = 2**20,
+    imports: Imports = None,
+) -> None:
+    """Turn large constants into arguments that a plan can shard."""
+    from tenzr_mlir.cli.lifting import lift_file
+
+    _check_name(output)
+    options.import_modules(imports)
+    lift_file(Terminal(stderr=True), model, output, weights, min_bytes)
+
+
+@app.command()
+def convert(
+    model: ModelFile,
+    to: Annotated[Literal["shardy", "gspmd"], typer.Option("--to", help="Which annotations.")],
+    output: Output = None,
+    mesh: Annotated[
+        str | None,
+        typer.Option(
+            "--mesh", metavar="AXIS=SIZE,...", help="The mesh for Shardy. Inferred by default."
+        ),
+    ] = None,
+    imports: Imports = None,
+) -> None:
+    """Rewrite the shardings between GSPMD and Shardy."""
+    if to == "gspmd" and (mesh is not None or _check_name(output) == ".jaxexport"):
+        raise TenzrError("GSPMD has no mesh, and no place in a .jaxexport: write .mlir or .mlirbc.")
+    options.import_modules(imports)
+    program = tz.load(model)
+    sizes = None if mesh is None else options.parse_sizes(mesh)
+    _write(program.to_gspmd() if to == "gspmd" else program.to_shardy(sizes), output)
+
+
+def _check_name(output: Path | None) -> str | None:
+    """Refuse a name of no known format before the work, not after it."""
+    from tenzr_mlir.program import output_suffix
+
+    return output_suffix(output) if output else None
+
+
+def _write(program: "Program", output: Path | None) -> None:
+    if output:
+        program.save(output)
+    else:
+        write_out(program.to_text())
+
+
+def main() -> None:
+    stderr = Terminal(stderr=True)
+    warnings.simplefilter("always", TenzrWarning)
+    warnings.showwarning = lambda message, *_, **__: stderr.say(str(message), "yellow", "warning")
+    try:
+        app(prog_name="tenzr")
+    except TenzrError as error:
+        stderr.say(str(error), "bold red", "error")
+        raise SystemExit(2) from None

@@ -1,0 +1,56 @@
+"""Printing. Names are users' text: never markup, never control characters, never cut short."""
+
+import sys
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+_RIGHT_ALIGNED = ("count", "size", "per device", "whole", "wins", "device")
+_UNLIMITED_WIDTH = 10**5
+
+
+def printable(text: str) -> str:
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+class Terminal:
+    def __init__(self, stderr: bool = False) -> None:
+        is_screen = (sys.stderr if stderr else sys.stdout).isatty()
+        width = None if is_screen else _UNLIMITED_WIDTH
+        self._console = Console(
+            stderr=stderr, width=width, markup=False, emoji=False, highlight=False
+        )
+
+    def say(self, text: str = "", style: str = "", label: str = "") -> None:
+        """Print lines of text; `style` is the label's, if there is one."""
+        body = "\n".join(map(printable, text.split("\n")))
+        line = Text.assemble((f"{label}: ", style), body) if label else Text(body, style)
+        self._console.print(line, soft_wrap=True)
+
+    def heading(self, text: str) -> None:
+        self.say(f"\n{text}", "bold")
+
+    def table(self, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+        """Print a table, less any column that is empty."""
+        cells = [[printable(str(cell)) for cell in row] for row in rows]
+        shown = [index for index in range(len(columns)) if any(row[index] for row in cells)]
+        table = Table(box=None, pad_edge=False, header_style="bold")
+        for name in (columns[index] for index in shown):
+            table.add_column(
+                name, justify="right" if name in _RIGHT_ALIGNED else "left", overflow="fold"
+            )
+        for row in cells:
+            table.add_row(*(Text(row[index]) for index in shown))
+        if cells:
+            with self._console.capture() as rendered:
+                self._console.print(table)
+            lines = ["", *(line.rstrip() for line in rendered.get().splitlines()), ""]
+            self._console.file.write("\n".join(lines))
+
+
+def write_out(text: str) -> None:
+    """IR, TOML or JSON for another program: UTF-8, and exactly as it is."""
+    sys.stdout.buffer.write(text.encode())
+    sys.stdout.buffer.flush()

@@ -1,0 +1,48 @@
+"""Reading and writing whole files, with failures turned into refusals."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tenzr_mlir.errors import TenzrError
+
+PathLike = str | os.PathLike[str]
+_STREAM_LIMIT = 2**31
+
+
+def read_file(path: PathLike, limit: int) -> bytes:
+    """The file's bytes, if there are at most `limit`."""
+    try:
+        with Path(path).open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            if size == 0:  # a pipe or a device has no size, and may have no end
+                limit = min(limit, _STREAM_LIMIT)
+            if size <= limit and len(data := file.read((size or limit) + 1)) <= limit:
+                return data
+    except (OSError, ValueError) as error:
+        raise TenzrError(f"cannot be read: {getattr(error, 'strerror', error)}.") from error
+    raise TenzrError(f"is larger than the limit of {limit:,} bytes.")
+
+
+def write_file(path: PathLike, data: bytes) -> None:
+    with replacing(path) as draft:
+        draft.write_bytes(data)
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[Path]:
+    """A draft that takes the file's place if all goes well. Otherwise the old file stays whole."""
+    try:
+        target = Path(os.path.realpath(path))
+        if target.exists() and not target.is_file():
+            raise TenzrError(f"{path}: cannot be written: it is not a regular file.")
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".tenzr-") as folder:
+            yield (draft := Path(folder, target.name))
+            if target.exists():
+                shutil.copymode(target, draft)
+            draft.replace(target)
+    except OSError as error:
+        raise TenzrError(f"{path}: cannot be written: {error.strerror}.") from error

@@ -1,0 +1,1 @@
+"""MLIR itself: contexts, modules and native pipelines. Private."""

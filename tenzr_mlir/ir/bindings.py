@@ -1,0 +1,94 @@
+"""jaxlib's MLIR bindings, imported without jax and in the one order that is safe."""
+
+import os
+
+# Otherwise jaxlib logs INFO lines. jax sets the same default when it is imported.
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from jaxlib.mlir import ir, passmanager
+
+from tenzr_mlir.errors import TenzrError
+
+__all__ = [
+    "SsaValue",
+    "ir",
+    "new_context",
+    "passmanager",
+    "refusing",
+    "sdy",
+    "sdy_context",
+    "stablehlo",
+]
+
+if TYPE_CHECKING:
+    SsaValue = ir.Value[Any]
+else:
+    SsaValue = ir.Value
+
+# Importing the extension `_sdy` ahead of this module would break JAX's own shard_map.
+sdy: Any = import_module("jaxlib.mlir.dialects.sdy")
+# The bare extensions spare us thousands of generated op classes.
+stablehlo: Any = import_module("jaxlib.mlir._mlir_libs._stablehlo")
+_chlo = import_module("jaxlib.mlir._mlir_libs._chlo")
+_mhlo = import_module("jaxlib.mlir._mlir_libs._mlirHlo")
+_jax_dialects = import_module("jaxlib.mlir._mlir_libs._jax_mlir_ext")
+
+
+def new_context() -> ir.Context:
+    """A context with every dialect that an exported module may use."""
+    registry = ir.DialectRegistry()
+    _jax_dialects.register_dialects(registry)
+    context = ir.Context()
+    context.append_dialect_registry(registry)
+    context.load_all_available_dialects()
+    context.allow_unregistered_dialects = True  # producers leave attributes of their own
+    context.enable_multithreading(False)
+    sdy.register_dialect(context)
+    stablehlo.register_dialect(context)
+    _chlo.register_dialect(context)
+    _mhlo.register_mhlo_dialect(context)
+    return context
+
+
+_shared_context = cache(new_context)
+
+
+def sdy_context(context: ir.Context | None = None) -> ir.Context:
+    """The given, current or shared context, with `sdy` loaded: its builders abort otherwise."""
+    if context is None:
+        context = ir.Context.current or _shared_context()
+    elif not isinstance(context, ir.Context):
+        raise TenzrError(f"context must be a jaxlib.mlir.ir.Context, not {context!r}.")
+    sdy.register_dialect(context)
+    return context
+
+
+@contextmanager
+def refusing(context: ir.Context, problem: str) -> Iterator[None]:
+    """Turn a failure of native code into a refusal that carries MLIR's first diagnostic."""
+    messages: list[str] = []
+
+    def record(diagnostic: Any) -> bool:
+        if diagnostic.severity == ir.DiagnosticSeverity.ERROR:
+            place = ir.Location.from_attr(diagnostic.location.attr, context)  # as its subclass
+            if isinstance(place, ir.FileLineColLoc) and place.start_line:
+                messages.append(f"line {place.start_line}:{place.start_col}: {diagnostic.message}")
+            else:
+                messages.append(str(diagnostic.message))
+        return True
+
+    handler: Any = context.attach_diagnostic_handler(record)
+    try:
+        yield
+    except (ir.MLIRError, ValueError, RuntimeError) as error:
+        for diagnostic in getattr(error, "error_diagnostics", ()):
+            record(diagnostic)
+        raise TenzrError(f"{problem}: {(messages or [str(error)])[0][:600]}") from error
+    finally:
+        handler.detach()

@@ -1,0 +1,74 @@
+"""The call graph, checked for what makes native passes abort instead of raising."""
+
+from graphlib import CycleError, TopologicalSorter
+
+from tenzr_mlir.errors import TenzrError, some
+from tenzr_mlir.ir.bindings import ir
+from tenzr_mlir.ir.ops import attribute, attribute_value, nested_ops, top_level
+
+MAX_OPS = 20_000_000
+MAX_CALL_DEPTH = 200
+
+
+def entry_name(functions: dict[str, ir.Operation]) -> str:
+    """@main, or else the only function that can be called from outside."""
+    if "main" in functions:
+        return "main"
+    public = [name for name, function in functions.items() if is_public(function)]
+    if len(candidates := public or list(functions)) == 1:
+        return candidates[0]
+    if not functions:
+        raise TenzrError("The module has no function.")
+    raise TenzrError(
+        f"The module has no @main, and it is unclear which of {some(f'@{n}' for n in candidates)} "
+        "to start from. Rename one to @main."
+    )
+
+
+def entry_function(module: ir.Operation) -> ir.Operation:
+    functions = top_level(module, "func.func")
+    return functions[entry_name(functions)]
+
+
+def is_public(function: ir.Operation) -> bool:
+    return attribute_value(function, "sym_visibility") in (None, "public")
+
+
+def callees(op: ir.Operation) -> list[str]:
+    """The functions that one op refers to."""
+    kind = op.name
+    if kind == "func.call":
+        return [attribute_value(op, "callee")]
+    if kind == "stablehlo.composite":
+        return [attribute_value(op, "decomposition")]
+    if kind == "stablehlo.custom_call":
+        return [symbol.value for symbol in attribute(op, "called_computations") or ()]
+    return []
+
+
+def check_calls(module: ir.Operation) -> None:
+    """Refuse a module with no entry, or with calls that cannot be followed to an end."""
+    functions = top_level(module, "func.func")
+    entry = entry_name(functions)
+    bodies = {name: nested_ops(function) for name, function in functions.items()}
+    graph = {name: [each for op in ops for each in callees(op)] for name, ops in bodies.items()}
+    for name in {entry}.union(*graph.values()):
+        if name not in functions or len(functions[name].regions[0].blocks) != 1:
+            raise TenzrError(
+                f"@{name} has no body, or one of several blocks, so XLA cannot run it."
+            )
+    try:
+        leaves_first = list(TopologicalSorter(graph).static_order())
+    except CycleError as error:
+        cycle = " -> ".join(f"@{name}" for name in reversed(error.args[1]))
+        raise TenzrError(f"XLA cannot run recursive calls: {cycle}.") from error
+    size: dict[str, int] = {}
+    depth: dict[str, int] = {}
+    for name in leaves_first:
+        size[name] = len(bodies[name]) + sum(size[callee] for callee in graph[name])
+        depth[name] = 1 + max((depth[callee] for callee in graph[name]), default=0)
+    if size[entry] > MAX_OPS or depth[entry] > MAX_CALL_DEPTH:
+        raise TenzrError(
+            f"Counted along its calls, the module has {size[entry]:,} ops, {depth[entry]} calls "
+            f"deep. The limits are {MAX_OPS:,} and {MAX_CALL_DEPTH}."
+        )

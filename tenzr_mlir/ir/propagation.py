@@ -1,0 +1,62 @@
+"""Shardy's propagation, run on a copy."""
+
+from collections.abc import Mapping, Sequence
+
+from jaxlib import _jax
+
+from tenzr_mlir.ir.bindings import ir, passmanager, refusing
+from tenzr_mlir.ir.calls import check_calls, entry_function
+from tenzr_mlir.ir.ops import (
+    set_signature_attributes,
+    signature_attributes,
+    signature_types,
+    update_signature,
+)
+from tenzr_mlir.ir.serialization import copy_module, read_module, to_bytecode
+
+
+def propagated(module: ir.Operation, shapes: Mapping[int, Sequence[int]]) -> ir.Module:
+    """A copy of the module in which Shardy has decided every open sharding.
+
+    Shardy needs static shapes, so `shapes` gives one for each argument that has none.
+    """
+    check_calls(module)
+    copy = copy_module(module)
+    entry = entry_function(copy.operation)
+    entry.attributes["sym_name"] = ir.StringAttr.get("main", copy.context)  # Shardy's only entry
+    if shapes:
+        copy = _refined(copy, entry, shapes)
+    with copy.context, refusing(copy.context, "Shardy's propagation failed"):
+        pipeline = passmanager.PassManager.parse("builtin.module(sdy-propagation-pipeline)")
+        pipeline.run(copy.operation)
+    return copy
+
+
+def _refined(
+    module: ir.Module, entry: ir.Operation, shapes: Mapping[int, Sequence[int]]
+) -> ir.Module:
+    body = entry.regions[0].blocks[0]
+    attributes = signature_attributes(entry, "arg_attrs")
+    with module.context, ir.Location.unknown(), ir.InsertionPoint.at_block_begin(body):
+        for position, shape in shapes.items():
+            argument = body.arguments[position]
+            dynamic = ir.RankedTensorType(argument.type)
+            convert = ir.Operation.create("stablehlo.convert", [dynamic], [argument])
+            argument.replace_all_uses_except(convert.result, convert)
+            argument.set_type(ir.RankedTensorType.get(list(shape), dynamic.element_type))
+        if attributes and "jax.global_constant" in attributes[0]:  # which platform: the first
+            type = ir.RankedTensorType(signature_types(entry, "arg_attrs")[0])
+            zero = ir.DenseElementsAttr.get_splat(type, ir.IntegerAttr.get(type.element_type, 0))
+            constant = ir.Operation.create("stablehlo.constant", [type], attributes={"value": zero})
+            body.arguments[0].replace_all_uses_with(constant.result)
+            body.erase_argument(0)
+            set_signature_attributes(entry, "arg_attrs", attributes[1:])
+        update_signature(entry)
+    with refusing(module.context, "The symbolic shapes cannot be made static for Shardy"):
+        refined = _jax.mlir.refine_polymorphic_shapes(
+            to_bytecode(module.operation),
+            enable_shape_assertions=False,
+            validate_static_shapes=True,
+            enable_shardy=True,
+        )
+    return read_module(refined)

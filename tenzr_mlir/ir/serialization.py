@@ -1,0 +1,74 @@
+"""Modules to and from bytes: text, MLIR bytecode and StableHLO portable artifacts."""
+
+import io
+from typing import cast
+
+from jaxlib import _jax
+
+from tenzr_mlir.errors import TenzrError
+from tenzr_mlir.ir.bindings import ir, new_context, refusing, sdy_context, stablehlo
+from tenzr_mlir.ir.ops import top_level
+
+_BYTECODE_MAGIC = b"ML\xefR"
+
+
+def is_bytecode(data: bytes) -> bool:
+    return data.startswith(_BYTECODE_MAGIC)
+
+
+def is_portable(data: bytes) -> bool:
+    """Whether the bytecode's header names StableHLO as its producer."""
+    return is_bytecode(data) and b"StableHLO_v" in data[:24]
+
+
+def read_module(data: bytes | str, context: ir.Context | None = None) -> ir.Module:
+    """Parse and verify a module, in a context of its own unless one is given."""
+    context = new_context() if context is None else sdy_context(context)
+    problem = "is damaged, or was written by a newer StableHLO than jaxlib's"
+    with refusing(context, "is not valid MLIR" if isinstance(data, str) else problem):
+        if isinstance(data, str) or not is_portable(data):
+            module = ir.Module.parse(data, context)
+            if not top_level(module.operation, "vhlo.func_v1"):
+                return module
+            data = to_bytecode(module.operation)  # a portable artifact that some tool reprinted
+        return cast(ir.Module, stablehlo.deserialize_portable_artifact(context, data))
+
+
+def verify(module: ir.Operation, problem: str) -> None:
+    with refusing(module.context, problem):
+        if not module.verify():
+            raise TenzrError("it does not verify")
+
+
+def to_text(module: ir.Operation, names: bool = True) -> str:
+    return str(module.get_asm(enable_debug_info=names))
+
+
+def to_bytecode(module: ir.Operation) -> bytes:
+    """Plain MLIR bytecode: lossless, but only this jaxlib is sure to read it."""
+    buffer = io.BytesIO()
+    module.write_bytecode(buffer)
+    return buffer.getvalue()
+
+
+def copy_module(module: ir.Operation) -> ir.Module:
+    """A copy in a context of its own."""
+    return read_module(to_bytecode(module))
+
+
+def to_portable(module: ir.Module) -> bytes:
+    """A portable artifact of any module, with CHLO and MHLO lowered as jax.export lowers them."""
+    with refusing(module.context, "cannot be written as a portable artifact"):
+        return bytes(_jax.mlir.serialize_portable_artifact(module, _target_version(), True))
+
+
+def into_portable(module: ir.Module) -> bytes:
+    """A portable artifact of a module that came from one. Faster, but it uses the module up."""
+    with refusing(module.context, "cannot be written as a portable artifact"):
+        return bytes(stablehlo.serialize_portable_artifact(module, _target_version(), True))
+
+
+def _target_version() -> str:
+    # What jax.export targets: readable by any consumer of the last four weeks.
+    window = stablehlo.StablehloCompatibilityRequirement.WEEK_4
+    return str(stablehlo.get_version_from_compatibility_requirement(window))

@@ -1,0 +1,1 @@
+"""A module read as a model: named arguments, results and values. Private."""

@@ -1,0 +1,68 @@
+"""Weights that are baked into a module as constants."""
+
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from tenzr_mlir.ir.bindings import ir, refusing
+from tenzr_mlir.ir.ops import attribute, update_signature
+from tenzr_mlir.ir.serialization import to_bytecode
+from tenzr_mlir.model.types import TensorType, tensor_type
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+CONSTANT = "stablehlo.constant"
+LARGE = 2**20
+
+
+def weights(
+    ops: Iterable[ir.Operation], min_bytes: int
+) -> Iterator[tuple[ir.Operation, TensorType]]:
+    """The constants of at least that size. One value repeated, such as zeros, is no weight."""
+    for op in ops:
+        if op.name == CONSTANT and (type := tensor_type(op.results[0].type)):
+            large = (type.nbytes or 0) >= max(min_bytes, 1)
+            if large and not getattr(contents(op), "is_splat", False):
+                yield op, type
+
+
+def contents(constant: ir.Operation) -> Any:
+    """The constant's attribute, or None if it is complex: the bindings cannot hold that."""
+    if isinstance(ir.ShapedType(constant.results[0].type).element_type, ir.ComplexType):
+        return None
+    return attribute(constant, "value")
+
+
+def is_elided(op: ir.Operation) -> bool:
+    """Whether it is a constant whose values were left out when the module was printed."""
+    if op.name != CONSTANT or not isinstance(held := contents(op), ir.DenseResourceElementsAttr):
+        return False
+    # The bindings have no getter for a resource's name.
+    return "__elided__" in str(held)
+
+
+def read_values(constant: ir.Operation) -> "NDArray[Any]":
+    import numpy as np
+
+    try:
+        return np.array(memoryview(contents(constant)))
+    except (TypeError, BufferError):  # Python's buffers have no bf16, for one
+        return np.array(_evaluate(constant))
+
+
+def _evaluate(constant: ir.Operation) -> Any:
+    """Have XLA return the constant, on a client of its own so that JAX stays unstarted."""
+    from jaxlib import xla_client
+
+    with constant.context, ir.Location.unknown():
+        module = ir.Module.create()
+        name: dict[str, ir.Attribute] = {"sym_name": ir.StringAttr.get("main")}
+        main = ir.Operation.create("func.func", attributes=name, regions=1, ip=False)
+        module.body.append(main)
+        at = ir.InsertionPoint(ir.Block.create_at_start(main.regions[0]))
+        ir.Operation.create("func.return", operands=[constant.clone(ip=at).result], ip=at)
+        update_signature(main)
+    client: Any = xla_client.make_cpu_client(num_devices=1)
+    with refusing(constant.context, "XLA cannot read a constant"):
+        code, options = to_bytecode(module.operation), xla_client.CompileOptions()
+        return client.compile_and_load(code, client.devices(), options).execute([])[0]

@@ -1,0 +1,221 @@
+"""Where a value comes from and where it goes, across calls, loops and branches."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tenzr_mlir.ir.bindings import SsaValue, ir
+from tenzr_mlir.ir.builders import CONSTRAINT
+from tenzr_mlir.ir.ops import attribute_value, blocks, signature_attributes
+from tenzr_mlir.model.graph import BRANCHES, CALL, NESTED_COMPUTATIONS, WHILE, Frame, Site
+from tenzr_mlir.model.scopes import Scope, Stage
+
+BARRIER = "stablehlo.optimization_barrier"
+_TERMINATORS = ("func.return", "stablehlo.return", "sdy.return")
+# Result i is operand i, unchanged.
+_IDENTITIES = frozenset((CONSTRAINT, "sdy.reshard", "sdy.propagation_barrier", BARRIER))
+CONDUITS = _IDENTITIES | {CALL, WHILE, *BRANCHES, *NESTED_COMPUTATIONS}
+# The result is all or part of operand 0, in another type or layout.
+_VIEWS = frozenset(
+    f"stablehlo.{name}"
+    for name in (
+        "bitcast_convert",
+        "broadcast_in_dim",
+        "convert",
+        "dynamic_broadcast_in_dim",
+        "dynamic_reshape",
+        "dynamic_slice",
+        "real_dynamic_slice",
+        "reduce_precision",
+        "reshape",
+        "slice",
+        "transpose",
+    )
+)
+# How a scan stacks a residual for the backward pass, and takes it out again.
+_STACKING = (_VIEWS - {"stablehlo.convert"}) | {"stablehlo.dynamic_update_slice"}
+
+
+class Flow(NamedTuple):
+    """A value on one call path."""
+
+    frame: Frame
+    value: SsaValue
+
+
+def arguments_read(site: Site) -> set[int]:
+    """Positions of the entry function's arguments that the op reads, through views of them."""
+    if site.node.kind in CONDUITS:
+        return set()
+    found: set[int] = set()
+    pending = [Flow(site.frame, operand) for operand in site.node.op.operands]
+    seen = set(pending)
+    while pending:
+        frame, value = pending.pop()
+        if (
+            isinstance(value, ir.BlockArgument)
+            and frame.caller is None
+            and value.owner == frame.function.body
+        ):
+            found.add(value.arg_number)
+        fresh = set(_sources(frame, value)) - seen
+        seen |= fresh
+        pending += fresh
+    return found
+
+
+def leaves(site: Site, result: int, scope: Scope) -> bool:
+    """Whether a value made in `scope` is used outside it.
+
+    One that is only kept for the scope's own backward pass is not, even if a scan moves it.
+    """
+    stage = site.stack.stage
+    pending = [(Flow(site.frame, site.node.op.results[result]), False)]
+    seen = set(pending)
+    while pending:
+        flow, has_left = pending.pop()
+        for user, operand in _uses(flow):
+            if user is None:
+                continue
+            kind, stack = user.node.kind, user.stack
+            inside = stack.scope[: len(scope)] == scope
+            onward, left = list(_targets(user, operand)), has_left
+            if kind in _TERMINATORS and user.node.parent is None and user.frame.caller is None:
+                return True
+            if kind in _TERMINATORS and user.node.parent is not None:
+                owner = Site(user.frame, user.node.parent)
+                if not owner.node.kind.startswith("sdy.") and _within(owner, scope) and not left:
+                    continue  # the loop's or branch's own result stands for it
+                left = left or (owner.node.kind == WHILE and not _is_carried(flow, operand))
+            elif kind in _STACKING and (left or not inside):
+                onward, left = [Flow(user.frame, user.node.op.results[0])], True
+            elif kind not in CONDUITS and kind not in _TERMINATORS:
+                is_residual = stage is Stage.FORWARD and stack.stage is not Stage.FORWARD
+                if not inside or (left and not is_residual):
+                    return True
+            fresh = {(target, left) for target in onward} - seen
+            seen |= fresh
+            pending += fresh
+    return False
+
+
+def constraints_on(site: Site, result: int) -> Iterator[Site]:
+    """The constraints that stand directly on a value, on either side of a call."""
+    pending = [Flow(site.frame, site.node.op.results[result])]
+    while pending:
+        for user, operand in _uses(pending.pop()):
+            if user is not None and user.node.kind in (CONSTRAINT, CALL, "func.return"):
+                pending += _targets(user, operand)
+                if user.node.kind == CONSTRAINT:
+                    yield user
+
+
+def producer(constraint: Site) -> tuple[Site, int] | None:
+    """The op and result that a constraint stands on, beyond calls. None for an argument."""
+    frame, value = constraint.frame, constraint.node.op.operands[0]
+    while True:
+        if isinstance(value, ir.OpResult):
+            site = Site(frame, frame.function.node_of[value.owner.operation])
+            if site.node.kind != CALL:
+                return site, value.result_number
+        elif frame.caller is None or value.owner != frame.function.body:
+            return None
+        frame, value = next(_sources(frame, value))
+
+
+def shape_computations(frame: Frame, inherited: set[SsaValue]) -> set[SsaValue]:
+    """The values that are known once symbolic sizes are. `inherited` are the caller's."""
+    body = frame.function.body
+    known: set[SsaValue] = set()
+    if frame.caller is None:
+        marked = zip(
+            body.arguments, signature_attributes(frame.function.op, "arg_attrs"), strict=True
+        )
+        known.update(each for each, attributes in marked if "jax.global_constant" in attributes)
+    else:
+        passed = zip(frame.caller.node.op.operands, body.arguments, strict=True)
+        known.update(argument for operand, argument in passed if operand in inherited)
+    for node in frame.function.nodes:
+        operands = list(node.op.operands)
+        if node.kind in ("stablehlo.constant", "stablehlo.get_dimension_size") or (
+            operands and known.issuperset(operands)
+        ):
+            known.update(filter(_could_hold_sizes, node.op.results))
+    return known
+
+
+def _could_hold_sizes(value: SsaValue) -> bool:
+    type = value.type
+    return (
+        isinstance(type, ir.RankedTensorType)
+        and isinstance(type.element_type, ir.IntegerType | ir.IndexType)
+        and type.rank <= 1
+        and all(0 <= size <= 32 for size in type.shape)
+    )
+
+
+def _within(site: Site, scope: Scope) -> bool:
+    return site.stack.scope[: len(scope)] == scope
+
+
+def _is_carried(flow: Flow, position: int) -> bool:
+    """Whether a loop yields its own argument, unchanged."""
+    return isinstance(flow.value, ir.BlockArgument) and flow.value.arg_number == position
+
+
+def _uses(flow: Flow) -> Iterator[tuple[Site | None, int]]:
+    for use in flow.value.uses:
+        yield flow.frame.site(use.owner), use.operand_number
+
+
+def _targets(user: Site, operand: int) -> Iterator[Flow]:
+    """The values that an operand becomes, when the op only hands it on."""
+    frame, node = user
+    if node.kind in _IDENTITIES:
+        yield Flow(frame, node.op.results[operand])
+    elif node.kind == CALL:
+        callee = frame.enter(node)
+        yield Flow(callee, callee.function.body.arguments[operand])
+    elif node.kind == WHILE or node.kind in NESTED_COMPUTATIONS:
+        yield from (Flow(frame, block.arguments[operand]) for block in blocks(node.op))
+    elif node.kind in _TERMINATORS and node.parent is None:
+        if frame.caller is not None:
+            yield Flow(frame.caller.frame, frame.caller.node.op.results[operand])
+    elif node.kind in _TERMINATORS and node.parent is not None:
+        owner = node.parent
+        if owner.kind == WHILE and node.op != _terminator(owner.op.regions[1].blocks[0]):
+            return  # the loop's condition
+        yield Flow(frame, owner.op.results[operand])
+        if owner.kind == WHILE:
+            yield from _targets(Site(frame, owner), operand)
+
+
+def _sources(frame: Frame, value: SsaValue) -> Iterator[Flow]:
+    """The values that this one is a copy or a view of."""
+    if isinstance(value, ir.BlockArgument):
+        position = value.arg_number
+        owner = frame.site(value.owner.owner)
+        if owner is not None:
+            yield Flow(frame, owner.node.op.operands[position])
+            if owner.node.kind == WHILE:
+                yield Flow(frame, owner.node.op.results[position])
+        elif frame.caller is not None:
+            yield Flow(frame.caller.frame, frame.caller.node.op.operands[position])
+        return
+    assert isinstance(value, ir.OpResult)
+    node, position = frame.function.node_of[value.owner.operation], value.result_number
+    if node.kind in _IDENTITIES or node.kind in _VIEWS or _is_annotation(node.op):
+        yield Flow(frame, node.op.operands[position])
+    elif node.kind == CALL:
+        callee = frame.enter(node)
+        yield Flow(callee, _terminator(callee.function.body).operands[position])
+    elif node.kind in CONDUITS:
+        for block in list(blocks(node.op))[1 if node.kind == WHILE else 0 :]:
+            yield Flow(frame, _terminator(block).operands[position])
+
+
+def _is_annotation(op: ir.Operation) -> bool:
+    return attribute_value(op, "call_target_name") in ("Sharding", "LayoutConstraint")
+
+
+def _terminator(block: ir.Block) -> ir.Operation:
+    return block.operations[-1].operation

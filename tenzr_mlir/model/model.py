@@ -1,0 +1,124 @@
+"""A module, with the names that plans speak in."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from tenzr_mlir.ir.bindings import SsaValue, ir
+from tenzr_mlir.ir.locations import source_lines
+from tenzr_mlir.ir.ops import attribute, attribute_value, entries
+from tenzr_mlir.model.dataflow import arguments_read, shape_computations
+from tenzr_mlir.model.graph import CALL, Frame, Graph, Site
+from tenzr_mlir.model.scopes import Scope, Stage
+from tenzr_mlir.model.signature import Outline, Slot, read_signature
+from tenzr_mlir.model.types import Shape, TensorType, tensor_type
+
+
+@dataclass(frozen=True)
+class Value:
+    """A result of an op inside the module, at one call site."""
+
+    scope: str
+    op: str
+    result: int
+    shape: Shape
+    dtype: str
+    nbytes: int | None
+    phase: str
+    """"forward" or "backward"."""
+    recomputed: bool
+    """Whether it is a forward value that the backward pass makes again."""
+    source: str
+    """The innermost file:line, or "" when the module does not say."""
+    tags: tuple[str, ...]
+    """Each key=value from `set_xla_metadata`."""
+
+
+class Model:
+    """A reading of a module. It holds op handles, so it is stale once the module changes."""
+
+    def __init__(self, module: ir.Operation, outline: Outline | None = None) -> None:
+        self.module = module
+        self.outline = outline
+        self.signature = read_signature(module, outline)
+        self._types: dict[ir.Type, TensorType | None] = {}
+        self._shape_computations: dict[Frame, set[SsaValue]] = {}
+        self._has_symbols = bool(attribute_value(module, "jax.uses_shape_polymorphism")) or any(
+            slot.type.nbytes is None for slot in self.signature.arguments
+        )
+
+    @cached_property
+    def graph(self) -> Graph:
+        return Graph(self.module)
+
+    @cached_property
+    def scopes(self) -> set[Scope]:
+        return {site.stack.scope for site in self.sites()}
+
+    def sites(self) -> Iterator[Site]:
+        """Every op that a rule could name."""
+        return (site for site in self.graph.root.sites() if not site.node.kind.startswith("sdy."))
+
+    def results(self, site: Site) -> Iterator[tuple[int, TensorType]]:
+        """The op's results that can take a constraint."""
+        for index, result in enumerate(site.node.op.results):
+            if (type := result.type) not in self._types:
+                self._types[type] = tensor_type(type)
+            # A constraint on a shape computation would stop JAX from refining the shapes.
+            if (tensor := self._types[type]) and result not in self._sizes(site.frame):
+                yield index, tensor
+
+    def values(self) -> Iterator[Value]:
+        """Each value once a call site. A call's results are those of the ops that made them."""
+        for site in self.sites():
+            if site.node.kind != CALL:
+                for index, type in self.results(site):
+                    yield describe_value(site, index, type)
+
+    def arguments_read(self, site: Site) -> list[Slot]:
+        positions = sorted(arguments_read(site) & self._by_position.keys())
+        return [self._by_position[position] for position in positions]
+
+    @cached_property
+    def _by_position(self) -> dict[int, Slot]:
+        return {s.position: s for s in self.signature.arguments if s.position is not None}
+
+    def _sizes(self, frame: Frame) -> set[SsaValue]:
+        if not self._has_symbols:
+            return set()
+        if frame not in self._shape_computations:
+            inherited = self._sizes(frame.caller.frame) if frame.caller else set()
+            self._shape_computations[frame] = shape_computations(frame, inherited)
+        return self._shape_computations[frame]
+
+
+def describe_value(site: Site, index: int, type: TensorType) -> Value:
+    scope, stage = site.stack
+    return Value(
+        scope="/".join(scope),
+        op=site.node.kind,
+        result=index,
+        shape=type.shape,
+        dtype=type.dtype,
+        nbytes=type.nbytes,
+        phase=stage.phase,
+        recomputed=stage is Stage.RECOMPUTED,
+        source=next((f"{file}:{line}" for file, line in traceback(site)), ""),
+        tags=tuple(f"{key}={value}" for key, value in tags(site).items()),
+    )
+
+
+def traceback(site: Site) -> Iterator[tuple[str, int]]:
+    """The source lines that led to the op, innermost first."""
+    for each in site.callers():
+        yield from source_lines(each.node.op.location)
+
+
+def tags(site: Site) -> dict[str, str]:
+    """The op's metadata, and that of the calls around it."""
+    found: dict[str, str] = {}
+    for each in site.callers():
+        metadata = attribute(each.node.op, "mhlo.frontend_attributes")
+        for key, value in entries(metadata if isinstance(metadata, ir.DictAttr) else None).items():
+            found.setdefault(key, str(getattr(value, "value", value)))
+    return found

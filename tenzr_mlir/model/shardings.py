@@ -1,0 +1,109 @@
+"""The meshes and shardings that a module already holds."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from tenzr_mlir.errors import located
+from tenzr_mlir.ir.bindings import ir, sdy
+from tenzr_mlir.ir.ops import (
+    SIDES,
+    attribute,
+    attribute_value,
+    nested_ops,
+    signature_attributes,
+    top_level,
+)
+from tenzr_mlir.sharding import Mesh
+from tenzr_mlir.sharding.reading import read_mesh
+
+SHARDING = "sdy.sharding"
+GSPMD = "mhlo.sharding"
+PLAN_RECORD = "tenzr.plan"
+RULE_RECORD = "tenzr.rule"
+DEVICES_RECORD = "tenzr.device_ids"
+"""The mesh's own device ids: `sdy.mesh` holds only their ranks, and in an Exported not even so."""
+
+_SDY_OP_ATTRIBUTES = ("sharding", "out_sharding", "in_shardings", "out_shardings")
+
+
+class Meshes:
+    """A module's meshes, and which of them a sharding means."""
+
+    def __init__(self, module: ir.Operation) -> None:
+        self._module = module
+        self.ops = top_level(module, "sdy.mesh")
+        self.declared: dict[str, Mesh] = {}
+        for symbol, op in self.ops.items():
+            with located(f"sdy.mesh @{symbol}"):
+                self.declared[symbol] = self._with_devices(read_mesh(attribute(op, "mesh")))
+
+    def of(self, sharding: Any) -> Mesh:
+        target = sharding.mesh_or_ref
+        if isinstance(target, ir.FlatSymbolRefAttr):
+            return self.declared[target.value]
+        return self._with_devices(read_mesh(target))
+
+    def attribute_of(self, sharding: Any) -> Any:
+        target = sharding.mesh_or_ref
+        if isinstance(target, ir.FlatSymbolRefAttr):
+            target = attribute(self.ops[target.value], "mesh")
+        return sdy.MeshAttr(target)
+
+    def is_maximal(self, sharding: Any) -> bool:
+        """Whether it pins an op, such as a callback, to one device of many."""
+        mesh = self.attribute_of(sharding)
+        return not mesh.axes and bool(mesh.device_ids)
+
+    def counts(self, mesh: Mesh) -> bool:
+        """Whether it is a real layout. One device is, only if a plan asked for it."""
+        return mesh.size > (0 if PLAN_RECORD in self._module.attributes else 1)
+
+    def main(self) -> Mesh | None:
+        """The mesh that the module is laid out on."""
+        if PLAN_RECORD in self._module.attributes:
+            meshes: Iterator[Mesh] = iter(self.declared.values())
+        else:
+            meshes = (self.of(each) for op in nested_ops(self._module) for each in shardings_of(op))
+        return next(filter(self.counts, meshes), None)
+
+    def _with_devices(self, mesh: Mesh) -> Mesh:
+        ids = attribute(self._module, DEVICES_RECORD)
+        if not isinstance(ids, ir.DenseI64ArrayAttr) or len(ids) != mesh.size:
+            return mesh
+        return Mesh(mesh.shape, mesh.axis_names, list(ids))
+
+
+def shardings_of(op: ir.Operation) -> list[Any]:
+    """Every `sdy.TensorShardingAttr` on an op, a function's signature included."""
+    kind = op.name
+    if kind == "func.func":
+        held = [each.get(SHARDING) for side in SIDES for each in signature_attributes(op, side)]
+    elif kind.startswith("sdy."):
+        held = [attribute(op, name) for name in _SDY_OP_ATTRIBUTES]
+    else:
+        held = [attribute(op, SHARDING)]
+    return [each for value in held if value is not None for each in unpack(value)]
+
+
+def unpack(value: Any) -> list[Any]:
+    """The tensor shardings in an attribute that holds one, or one for each value."""
+    if sdy.TensorShardingPerValueAttr.isinstance(value):
+        return list(map(sdy.TensorShardingAttr, sdy.TensorShardingPerValueAttr(value).shardings))
+    return [sdy.TensorShardingAttr(value)] if sdy.TensorShardingAttr.isinstance(value) else []
+
+
+def manual_axes(op: ir.Operation) -> list[str]:
+    return list(sdy.ManualAxesAttr(attribute(op, "manual_axes")))
+
+
+def partition_count(module: ir.Operation) -> int:
+    return _count(module, "mhlo.num_partitions")
+
+
+def replica_count(module: ir.Operation) -> int:
+    return _count(module, "mhlo.num_replicas")
+
+
+def _count(module: ir.Operation, name: str) -> int:
+    count = attribute_value(module, name)
+    return count if isinstance(count, int) and count > 1 else 1

@@ -1,0 +1,68 @@
+"""Tensor types as plain data."""
+
+import math
+from typing import NamedTuple
+
+from tenzr_mlir.ir.bindings import ir
+
+Shape = tuple[int | str, ...]
+"""A size that is not known yet is its symbol, or "?"."""
+
+_FLOAT8 = ("e3m4", "e4m3", "e4m3fn", "e4m3fnuz", "e4m3b11fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
+MLIR_DTYPES = {
+    "bool": "i1",
+    "bfloat16": "bf16",
+    "complex64": "complex<f32>",
+    "complex128": "complex<f64>",
+    "float4_e2m1fn": "f4E2M1FN",
+    **{f"float8_{layout}": f"f8{layout.upper()}" for layout in _FLOAT8},
+    **{f"float{bits}": f"f{bits}" for bits in (16, 32, 64)},
+    **{f"int{bits}": f"i{bits}" for bits in (2, 4, 8, 16, 32, 64)},
+    **{f"uint{bits}": f"ui{bits}" for bits in (2, 4, 8, 16, 32, 64)},
+}
+"""MLIR's name for each of NumPy's."""
+
+
+class TensorType(NamedTuple):
+    shape: Shape
+    dtype: str
+    itemsize: int | None
+
+    @property
+    def nbytes(self) -> int | None:
+        return count_bytes(self.shape, self.itemsize)
+
+
+def tensor_type(type: ir.Type) -> TensorType | None:
+    """None for a token, a tuple or an unranked tensor: those cannot be sharded."""
+    if not isinstance(type, ir.RankedTensorType):
+        return None
+    shape = tuple(size if size >= 0 else "?" for size in type.shape)
+    return TensorType(shape, str(type.element_type), _itemsize(type.element_type))
+
+
+def count_bytes(shape: Shape, itemsize: int | None) -> int | None:
+    sizes = [size for size in shape if isinstance(size, int)]
+    return (
+        math.prod(sizes) * itemsize if itemsize is not None and len(sizes) == len(shape) else None
+    )
+
+
+def describe_type(shape: Shape, dtype: str) -> str:
+    """As XLA writes it: f32[8,16]."""
+    return f"{dtype}[{','.join(map(str, shape))}]"
+
+
+def describe_bytes(count: int | None) -> str:
+    if count is None:
+        return "?"
+    power = min(max(count.bit_length() - 1, 0) // 10, 4)
+    return f"{count / 1024**power:.1f} {'KMGT'[power - 1]}iB" if power else f"{count} B"
+
+
+def _itemsize(element: ir.Type) -> int | None:
+    if isinstance(element, ir.ComplexType):
+        return 2 * (_itemsize(element.element_type) or 0)
+    if isinstance(element, ir.IntegerType | ir.FloatType):
+        return -(-element.width // 8)
+    return None

@@ -1,0 +1,1 @@
+"""Plans, and what they mean for a model. Decides; never rewrites. Private."""

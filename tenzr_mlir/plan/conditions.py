@@ -1,0 +1,104 @@
+"""Whether a value meets each condition of a rule."""
+
+from collections.abc import Callable
+from pathlib import PurePosixPath
+from typing import NamedTuple
+
+from tenzr_mlir.model import dataflow
+from tenzr_mlir.model.graph import CALL, Site
+from tenzr_mlir.model.model import Model, tags, traceback
+from tenzr_mlir.model.scopes import Scope, Stage
+from tenzr_mlir.model.types import TensorType
+from tenzr_mlir.plan.patterns import pattern
+from tenzr_mlir.plan.rules import Rule
+
+# A constant is no layer's output, and a call's results are those of the ops inside it.
+_ONLY_BY_NAME = frozenset(("stablehlo.constant", "arith.constant", "mhlo.constant", CALL))
+
+
+class Candidate(NamedTuple):
+    """A value that a rule might win."""
+
+    model: Model
+    site: Site
+    result: int
+    type: TensorType
+
+
+def short_op(kind: str) -> str:
+    """The op's name as MLIR prints it, less "stablehlo."."""
+    return "call" if kind == CALL else kind.removeprefix("stablehlo.")
+
+
+def op_fits(rule: Rule, kind: str) -> bool:
+    if rule.op is None:
+        return kind not in _ONLY_BY_NAME
+    names = (kind, short_op(kind))
+    if kind in _ONLY_BY_NAME:
+        return not pattern(rule.op).literals.isdisjoint(names)
+    return any(map(pattern(rule.op).matches, names))
+
+
+def phase_fits(rule: Rule, stage: Stage) -> bool:
+    return rule.phase in ("any", stage.phase)
+
+
+def named_scope(rule: Rule, scope: Scope) -> Scope | None:
+    """The scope that the rule names: this one, or with `at` the innermost around it."""
+    if rule.scope is None:
+        return scope
+    lengths = range(len(scope), -1, -1) if rule.at else [len(scope)]
+    prefixes = (scope[:length] for length in lengths)
+    return next((each for each in prefixes if pattern(rule.scope).matches("/".join(each))), None)
+
+
+def _shape(rule: Rule, value: Candidate) -> bool:
+    wanted, shape = rule.shape or (), value.type.shape
+    return len(wanted) == len(shape) and all(
+        size in ("*", actual) for size, actual in zip(wanted, shape, strict=True)
+    )
+
+
+def _consumes(rule: Rule, value: Candidate) -> bool:
+    wanted = pattern(rule.consumes or "")
+    return any(wanted.matches(s.path, s.number) for s in value.model.arguments_read(value.site))
+
+
+def _source(rule: Rule, value: Candidate) -> bool:
+    file, _, line = (rule.source or "").rpartition(":")
+    wanted = _parts(file)
+    return any(
+        number == int(line) and _parts(path)[-len(wanted) :] == wanted
+        for path, number in traceback(value.site)
+    )
+
+
+def _parts(path: str) -> tuple[str, ...]:
+    return PurePosixPath(path.replace("\\", "/")).parts
+
+
+def _tag(rule: Rule, value: Candidate) -> bool:
+    return any(rule.tag in (key, text, f"{key}={text}") for key, text in tags(value.site).items())
+
+
+def _at(rule: Rule, value: Candidate) -> bool:
+    scope = named_scope(rule, value.site.stack.scope)
+    if scope is None or (value.site.node.kind == dataflow.BARRIER and rule.op is None):
+        return False
+    return dataflow.leaves(value.site, value.result, scope)
+
+
+OF_VALUE: dict[str, Callable[[Rule, Candidate], bool]] = {
+    "shape": _shape,
+    "consumes": _consumes,
+    "source": _source,
+    "tag": _tag,
+    "at": _at,
+}
+"""The conditions that an op's scope, kind and phase do not settle, the cheapest first."""
+
+
+def value_fits(rule: Rule, value: Candidate) -> bool:
+    return all(
+        holds(rule, value) for name, holds in OF_VALUE.items() if getattr(rule, name) is not None
+    )

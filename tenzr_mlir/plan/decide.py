@@ -1,0 +1,148 @@
+"""Resolving a plan against a model: every decision, made before anything is rewritten."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import NamedTuple
+
+from tenzr_mlir.errors import TenzrError, plural, quote
+from tenzr_mlir.model.constants import LARGE, weights
+from tenzr_mlir.model.dataflow import constraints_on
+from tenzr_mlir.model.graph import Site
+from tenzr_mlir.model.model import Model
+from tenzr_mlir.model.types import describe_bytes
+from tenzr_mlir.plan import verdicts
+from tenzr_mlir.plan.constraining import Win, rule_label, wins
+from tenzr_mlir.plan.placing import Choice, Placer, Table
+from tenzr_mlir.plan.plan import Plan
+from tenzr_mlir.plan.resolution import Resolution, RuleMatch
+from tenzr_mlir.plan.rules import describe_conditions
+from tenzr_mlir.sharding import PartitionSpec
+
+_MOST_PROBLEMS = 10
+
+
+class Place(NamedTuple):
+    """A value, or one use of it. It holds no handle, so it fits any copy of the module."""
+
+    calls: tuple[int, ...]  # the index of each call on the way from the entry function
+    op: int
+    position: int = 0  # among the op's results, or its operands
+    is_operand: bool = False
+
+
+class Assignment(NamedTuple):
+    specs: tuple[PartitionSpec, ...]  # one constraint each, in order
+    rule: int
+
+
+@dataclass(frozen=True)
+class Decisions:
+    resolution: Resolution
+    assignments: dict[Place, Assignment]
+    overridden: set[Place]
+    """Constraints of the source that stand on assigned values."""
+
+
+class Surroundings(NamedTuple):
+    """What a caller knows about the model, beyond its module."""
+
+    name: str | None = None  # its file, for messages
+    wins_in_vjp: Callable[[], Sequence[int]] | None = None  # for each value rule
+
+
+def decide(model: Model, plan: Plan, around: Surroundings) -> Decisions:
+    placer = Placer(model.signature, plan)
+    won = list(wins(model, plan))
+    judge = _Judge(model, plan, around)
+    rules = (*judge.paths(placer, "args"), *judge.paths(placer, "results"), *judge.values(won))
+    judge.raise_problems()
+    arguments, results = placer.settle()
+    notes = (*placer.notes, *judge.notes, *_baked_weights(model, plan))
+    values = tuple(win.constraint() for win in won)
+    return Decisions(
+        Resolution(plan.mesh, arguments, results, values, rules, notes),
+        {
+            _place(win.value.site, win.value.result): Assignment((win.spec,), win.rule)
+            for win in won
+        },
+        {_place(each) for win in won for each in constraints_on(win.value.site, win.value.result)},
+    )
+
+
+def _baked_weights(model: Model, plan: Plan) -> Iterator[str]:
+    ops = (node.op for function in model.graph.functions.values() for node in function.nodes)
+    sizes = [type.nbytes or 0 for _, type in weights(ops, LARGE)]
+    if sizes and plan.mesh.size > 1:
+        yield (
+            f"Each device holds a whole copy of {plural(len(sizes), 'large constant')} "
+            f"({describe_bytes(sum(sizes))}): constants stay replicated. `tenzr lift`, or "
+            "`lift_constants`, turns them into arguments that a plan can shard."
+        )
+
+
+def _place(site: Site, position: int = 0) -> Place:
+    return Place(site.frame.path, site.node.index, position)
+
+
+class _Judge:
+    """Counts what each rule won. It gathers problems, so that one run shows several."""
+
+    def __init__(self, model: Model, plan: Plan, around: Surroundings) -> None:
+        self._model, self._plan = model, plan
+        self._listing = f"`{' '.join(filter(None, ('tenzr ls', around.name)))}` lists them all."
+        self._wins_in_vjp = around.wins_in_vjp and cache(around.wins_in_vjp)
+        self._problems: list[Callable[[], str]] = []  # explaining is slow, and only a few are shown
+        self.notes: list[str] = []
+
+    def paths(self, placer: Placer, table: Table) -> Iterator[RuleMatch]:
+        choices = placer.arguments if table == "args" else placer.results
+        noun = "argument" if table == "args" else "result"
+        won: dict[str, list[Choice]] = {key: [] for key in placer.rules(table)}
+        for choice in choices:
+            if choice.keys:
+                won[choice.keys[0]].append(choice)
+        for number, (key, rule) in enumerate(placer.rules(table).items(), start=1):
+            paths = tuple(choice.slot.path for choice in won[key])
+            match = RuleMatch(table, number, key, paths, len(paths))
+            label = f"[{table}] {quote(key)}"
+            if verdicts.is_idle(rule, match.count):
+                self._add(verdicts.why_idle_path, match, choices, noun, self._listing)
+            elif problem := verdicts.miscount(label, rule, match, noun):
+                self._add(str, problem)
+            elif not rule.optional:
+                names = ((choice.slot.path, choice.slot.number) for choice in choices)
+                self.notes += verdicts.idle_choices(label, key, names)
+            yield match
+
+    def values(self, won: list[Win]) -> Iterator[RuleMatch]:
+        scopes: list[list[str]] = [[] for _ in self._plan.values]
+        for win in won:
+            scopes[win.rule - 1].append("/".join(win.value.site.stack.scope))
+        for number, (rule, own) in enumerate(zip(self._plan.values, scopes, strict=True), start=1):
+            match = RuleMatch("values", number, describe_conditions(rule), tuple(own), len(own))
+            if not own and rule.phase == "backward" and self._wins_in_vjp:
+                match = replace(match, count_in_vjp=self._wins_in_vjp()[number - 1] or None)
+            label = rule_label(self._plan, number)
+            if verdicts.is_idle(rule, match.count_in_vjp or match.count):
+                self._add(
+                    verdicts.why_idle_value, self._model, self._plan, number, won, self._listing
+                )
+            elif problem := verdicts.miscount(label, rule, match, "value"):
+                self._add(str, problem)
+            elif own and rule.scope and not rule.optional:
+                self.notes += verdicts.idle_choices(label, rule.scope, self._scope_names())
+            yield match
+
+    def raise_problems(self) -> None:
+        if self._problems:
+            shown = [explain() for explain in self._problems[:_MOST_PROBLEMS]]
+            hidden = len(self._problems) - len(shown)
+            raise TenzrError("\n".join(shown + [f"And {hidden} more."] * bool(hidden)))
+
+    def _add(self, explain: Callable[..., str], *details: object) -> None:
+        self._problems.append(lambda: explain(*details))
+
+    def _scope_names(self) -> Iterator[tuple[str, None]]:
+        for scope in self._model.scopes:
+            yield from (("/".join(scope[:length]), None) for length in range(len(scope) + 1))

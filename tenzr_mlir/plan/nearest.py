@@ -1,0 +1,43 @@
+"""The real names that a pattern most likely meant."""
+
+import re
+from collections.abc import Iterable
+from difflib import SequenceMatcher
+from functools import lru_cache
+
+from tenzr_mlir.model.paths import path_of
+from tenzr_mlir.plan.patterns import pattern
+
+_MOST_SHOWN = 3
+
+
+def nearest(text: str, names: Iterable[str]) -> str:
+    """As in "Nearest: layers/0/up (and 11 like it).", or "" if there are no names."""
+    families: dict[str, list[str]] = {}
+    for name in dict.fromkeys(names):
+        families.setdefault(re.sub(r"\d+", "0", name), []).append(name)
+    # A pattern may have been typed the way JAX prints it, as params['w'] or params.w.
+    written = re.sub(r"\d+", "0", pattern(text).globs[0].text)
+    spellings = {written, path_of(written, from_jax=True)}
+    scores = {family: max(_closeness(each, family) for each in spellings) for family in families}
+    best = sorted(families, key=lambda family: (-scores[family], len(family)))[:_MOST_SHOWN]
+    shown = [_family(families[each]) for each in best if scores[each] >= scores[best[0]] - 0.01]
+    return f"Nearest: {', '.join(shown)}." if shown else ""
+
+
+def _family(names: list[str]) -> str:
+    first = names[0] or '""'
+    return first if len(names) == 1 else f"{first} (and {len(names) - 1} like it)"
+
+
+def _closeness(written: str, name: str) -> float:
+    """How well each segment of the pattern finds its like in the name; the last counts twice."""
+    wanted = [part.replace("*", "") for part in written.split("/")[:16] if part.strip("*")]
+    segments = name.split("/")
+    score = sum(max(_similarity(part, segment) for segment in segments) for part in wanted)
+    return score + (_similarity(wanted[-1], segments[-1]) if wanted else 0)
+
+
+@lru_cache(maxsize=2**12)
+def _similarity(first: str, second: str) -> float:
+    return SequenceMatcher(None, first.lower()[:64], second.lower()[:64]).ratio()

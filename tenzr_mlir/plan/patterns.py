@@ -1,0 +1,251 @@
+"""Patterns over paths: `*` within a segment, `**` any segments or none, `{a,b}` alternatives.
+
+Braces are expanded up front and every wildcard but the last commits to its first match, so
+matching never backtracks exponentially.
+"""
+
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cached_property, lru_cache
+from itertools import groupby
+from typing import NamedTuple
+
+from tenzr_mlir.errors import TenzrError, quote
+
+MAX_LENGTH = 4096
+MAX_ALTERNATIVES = 4096
+_MAX_EXPANSION = 2**18
+_MAX_NESTING = 16
+_LEXEME = re.compile(r"\\[\\*{},]|\*+|\{\d{1,9}\.\.\d{1,9}\}|[{},/\\]|[^\\*{},/]+")
+_NO_SEGMENT = "\0"
+
+
+class _Token(NamedTuple):
+    kind: str  # "text", "/", "*" or "**"
+    text: str = ""
+    wildcard: int | None = None  # the outermost `*`, `**` or braces that it belongs to
+
+
+class _Glob:
+    """One alternative of a pattern: no braces are left."""
+
+    def __init__(self, tokens: Sequence[_Token]) -> None:
+        self.tokens = tokens
+        self.is_literal = not any(token.kind in ("*", "**") for token in tokens)
+        self.text = "".join(token.text for token in tokens)
+        self._segments: list[list[_Token]] = [[]]
+        for token in tokens:
+            if token.kind == "/":
+                self._segments.append([])
+            elif token.text:
+                self._segments[-1].append(token)
+        if any(len(each) > 1 and any(t.kind == "**" for t in each) for each in self._segments):
+            raise TenzrError("has ** inside a segment. Write * there, or give ** its own: a/**/b.")
+
+    def match(self, path: str) -> Sequence[str] | None:
+        """What each `*` and `**` matched, or None."""
+        if self.is_literal:
+            return () if path == self.text else None
+        found = self._regex.fullmatch(f"{path}/" if path else "")
+        return found.groups() if found else None
+
+    @cached_property
+    def _regex(self) -> re.Pattern[str]:
+        runs = [""]
+        for segment in self._segments:
+            if segment and segment[0].kind == "**":
+                runs.append("")
+            else:
+                pieces = [""]
+                for token in segment:
+                    if token.kind == "*":
+                        pieces.append("")
+                    else:
+                        pieces[-1] += re.escape(token.text)
+                runs[-1] += _between(pieces, "[^/]") + "/"
+        return re.compile(_between(runs, "(?:[^/]*+/)"))
+
+
+def _between(pieces: list[str], unit: str) -> str:
+    """The pieces with any number of units between them, captured."""
+    committed = [f"(?>({unit}*?){piece})" for piece in pieces[1:-1]]
+    last = [f"({unit}*){piece}" for piece in pieces[1:][-1:]]
+    return "".join((pieces[0], *committed, *last))
+
+
+class Pattern:
+    def __init__(self, text: str) -> None:
+        if len(text) > MAX_LENGTH:
+            raise TenzrError(f"A pattern has at most {MAX_LENGTH} characters, not {len(text):,}.")
+        self.text = text
+        self.wildcards: list[str] = []  # "*", "**" or "{}", in order
+        self._lexemes = _LEXEME.findall(text)[::-1]
+        try:
+            self.globs = [_Glob(tokens) for tokens in self._sequence(depth=0)]
+        except TenzrError as error:
+            raise TenzrError(f"The pattern {quote(text)} {error}") from None
+        self.literals = {glob.text for glob in self.globs if glob.is_literal}
+        self.wild_globs = [glob for glob in self.globs if not glob.is_literal]
+
+    def matches(self, path: str, number: int | None = None) -> bool:
+        """`number` lets #3 match an argument or a result that also has a name."""
+        if path in self.literals or (number is not None and f"#{number}" in self.literals):
+            return True
+        return any(_match(glob, path, number) is not None for glob in self.wild_globs)
+
+    def captures(self, path: str, number: int | None = None) -> list[str]:
+        """What each wildcard matched, in a path that matches."""
+        matches = ((glob, _match(glob, path, number)) for glob in self.globs)
+        glob, found = next((glob, iter(found)) for glob, found in matches if found is not None)
+        captured = [""] * len(self.wildcards)
+        for kind, text, wildcard in glob.tokens:
+            if kind == "*":
+                text = next(found)
+            elif kind == "**":
+                text = segments[:-1] if (segments := next(found)) else _NO_SEGMENT
+            if wildcard is not None:
+                captured[wildcard] += text
+        return captured
+
+    def fill(self, captured: Sequence[str]) -> str:
+        """The path with this text in place of each wildcard."""
+        parts: list[str] = []
+        for wildcard, tokens in groupby(self.globs[0].tokens, key=lambda token: token.wildcard):
+            parts += [token.text for token in tokens] if wildcard is None else [captured[wildcard]]
+        return "/".join(part for part in "".join(parts).split("/") if part != _NO_SEGMENT)
+
+    def idle_choices(self, names: Collection[tuple[str, int | None]]) -> list[str]:
+        """The choices in braces that take part in no match: likely misspelt."""
+        choices: dict[tuple[int | None, str], list[_Glob]] = {}
+        for glob in self.globs if len(self.globs) > 1 else ():
+            for wildcard, tokens in groupby(glob.tokens, key=lambda token: token.wildcard):
+                if wildcard is not None and self.wildcards[wildcard] == "{}":
+                    text = "".join(token.text for token in tokens)
+                    choices.setdefault((wildcard, text), []).append(glob)
+        return [
+            text
+            for (_, text), globs in choices.items()
+            if all(_match(glob, *name) is None for glob in globs for name in names)
+        ]
+
+    def _sequence(self, depth: int) -> list[list[_Token]]:
+        """Each expansion of the lexemes up to the end of the pattern, or of one choice."""
+        expansions: list[list[_Token]] = [[]]
+        while self._lexemes and not (depth and self._lexemes[-1] in (",", "}")):
+            choices = self._choices(self._lexemes.pop(), depth)
+            count = len(expansions) * len(choices)
+            if count > MAX_ALTERNATIVES or count * len(expansions[0]) > _MAX_EXPANSION:
+                raise TenzrError(f"has too many alternatives; the limit is {MAX_ALTERNATIVES}.")
+            expansions = [[*before, *choice] for before in expansions for choice in choices]
+        return expansions
+
+    def _choices(self, lexeme: str, depth: int) -> list[list[_Token]]:
+        if lexeme == "}":
+            raise TenzrError("has a } with no {. Write \\} for the character itself.")
+        if lexeme[0] not in "{*":
+            return [
+                [
+                    _Token(
+                        "/" if lexeme == "/" else "text",
+                        lexeme[-1] if lexeme[0] == "\\" else lexeme,
+                    )
+                ]
+            ]
+        if not depth:
+            self.wildcards.append("{}" if lexeme[0] == "{" else lexeme)
+        wildcard = len(self.wildcards) - 1
+        if lexeme[0] == "*":
+            if len(lexeme) > 2:
+                raise TenzrError(f"has {lexeme}. The wildcards are * and **.")
+            return [[_Token(lexeme, lexeme, wildcard)]]
+        choices = self._braces(depth + 1) if lexeme == "{" else _range(lexeme)
+        # An empty choice still needs a token, to keep its wildcard's place.
+        return [
+            [t._replace(wildcard=wildcard) for t in each or [_Token("text")]] for each in choices
+        ]
+
+    def _braces(self, depth: int) -> list[list[_Token]]:
+        if depth > _MAX_NESTING:
+            raise TenzrError(f"nests braces more than {_MAX_NESTING} deep.")
+        choices: list[list[_Token]] = []
+        while len(choices) <= MAX_ALTERNATIVES:
+            choices += map(_stripped, self._sequence(depth))
+            if not self._lexemes:
+                raise TenzrError("has a { with no }. Write \\{ for the character itself.")
+            if self._lexemes.pop() == "}":
+                break
+        return choices
+
+
+def _range(lexeme: str) -> list[list[_Token]]:
+    first, last = lexeme[1:-1].split("..")
+    numbers = range(int(first), int(last) + 1)[: MAX_ALTERNATIVES + 1]
+    if not numbers:
+        raise TenzrError(f"has the empty range {lexeme}.")
+    width = len(first) if first.startswith("0") else 0
+    return [[_Token("text", str(number).zfill(width))] for number in numbers]
+
+
+def _stripped(tokens: list[_Token]) -> list[_Token]:
+    """A choice without the spaces that people type around commas."""
+    if tokens:
+        tokens[0] = tokens[0]._replace(text=tokens[0].text.lstrip(" "))
+        tokens[-1] = tokens[-1]._replace(text=tokens[-1].text.rstrip(" "))
+    return tokens
+
+
+def _match(glob: _Glob, path: str, number: int | None) -> Sequence[str] | None:
+    found = glob.match(path)
+    if found is None and number is not None and glob.text.startswith("#"):
+        return glob.match(f"#{number}")
+    return found
+
+
+pattern = lru_cache(maxsize=2**14)(Pattern)
+
+
+def escape(path: str) -> str:
+    """The pattern that matches just this path."""
+    return re.sub(r"[\\*{}]", r"\\\g<0>", path)
+
+
+class PatternIndex:
+    """Many patterns, asked together. Those with no wildcard cost one lookup between them."""
+
+    def __init__(self, patterns: Iterable[Pattern]) -> None:
+        self._literal: dict[str, list[int]] = {}
+        self._wild: list[tuple[int, Pattern]] = []
+        for index, each in enumerate(patterns):
+            for literal in each.literals:
+                self._literal.setdefault(literal, []).append(index)
+            if each.wild_globs:
+                self._wild.append((index, each))
+
+    def matching(self, path: str, number: int | None = None) -> list[int]:
+        """The positions of the patterns that match, in order."""
+        return sorted(set(self._matching(path, number)))
+
+    def _matching(self, path: str, number: int | None) -> Iterator[int]:
+        yield from self._literal.get(path, ())
+        if number is not None:
+            yield from self._literal.get(f"#{number}", ())
+        yield from (index for index, each in self._wild if each.matches(path, number))
+
+
+def wildcard_sources(key: Pattern, like: Pattern) -> list[int]:
+    """For each wildcard of `like`, the wildcard of `key` that fills it."""
+    if len(like.wildcards) == len(key.wildcards):
+        return list(range(len(key.wildcards)))
+    # The key has some to spare, as "opt/{mu,nu}/**" has for "params/**": pair from the right.
+    spare = list(enumerate(key.wildcards))
+    sources: list[int] = []
+    for position, kind in reversed(list(enumerate(like.wildcards))):
+        if len(spare) <= position:
+            raise TenzrError(
+                f"like = {quote(like.text)} has more wildcards than its key has to fill them with."
+            )
+        reachable = spare[position:]
+        index = max((i for i, other in reachable if other == kind), default=reachable[-1][0])
+        sources.append(index)
+        del spare[index:]
+    return sources[::-1]

@@ -1,0 +1,229 @@
+"""Deciding the sharding of each argument and result."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from tenzr_mlir.errors import TenzrError, located, plural, quote, some
+from tenzr_mlir.model.signature import Signature, Slot, closed_spec
+from tenzr_mlir.model.types import Shape, count_bytes, describe_type
+from tenzr_mlir.plan.nearest import nearest
+from tenzr_mlir.plan.patterns import PatternIndex, escape, pattern, wildcard_sources
+from tenzr_mlir.plan.plan import Plan, physical
+from tenzr_mlir.plan.resolution import Origin, Placement
+from tenzr_mlir.plan.rules import PathRule
+from tenzr_mlir.sharding import Mesh, PartitionSpec
+from tenzr_mlir.sharding.mesh import same_axes
+from tenzr_mlir.sharding.named import ways
+from tenzr_mlir.sharding.spec import Dim, describe_spec, dims_of, padded
+
+Table = Literal["args", "results"]
+Placements = tuple[Placement, ...]
+
+
+@dataclass(eq=False)
+class Choice:
+    """One tensor's sharding, while it is being decided."""
+
+    table: Table
+    slot: Slot
+    keys: list[str]  # of the rules that match it, the winner first
+    spec: PartitionSpec | None = None
+    origin: Origin = "open"
+    leader: "Choice | None" = None  # whose sharding it takes
+
+    @property
+    def label(self) -> str:
+        return f"{self.slot.path} ({describe_type(self.slot.type.shape, self.slot.type.dtype)})"
+
+    @property
+    def rule_label(self) -> str:
+        return f"[{self.table}] {quote(self.keys[0])}"
+
+    def placement(self, mesh: Mesh) -> Placement:
+        shape, _, itemsize = self.slot.type
+        return Placement(
+            **vars(replace(self.slot.tensor(), spec=self.spec)),
+            origin="open" if self.spec is None and not self.keys else self.origin,
+            rule=self.keys[0] if self.keys else None,
+            bytes_per_device=count_bytes(_shard_shape(shape, self.spec, mesh), itemsize),
+        )
+
+
+class Placer:
+    """Matches a plan's [args] and [results]; `settle` then decides every tensor."""
+
+    def __init__(self, signature: Signature, plan: Plan) -> None:
+        self.plan = plan
+        self.notes: list[str] = []
+        self.arguments = self._match("args", signature.arguments)
+        self.results = self._match("results", signature.results)
+        self._by_name: dict[str, list[Choice]] = {}
+        for choice in self.arguments:
+            for name in {choice.slot.path, f"#{choice.slot.number}"}:
+                self._by_name.setdefault(name, []).append(choice)
+
+    def rules(self, table: Table) -> Mapping[str, PathRule]:
+        return self.plan.args if table == "args" else self.plan.results
+
+    def settle(self, propagated: Signature | None = None) -> tuple[Placements, Placements]:
+        """Decide arguments and results. `propagated` is Shardy's answer for those left open."""
+        everything = [*self.arguments, *self.results]
+        for choice in everything:
+            self._take_own(choice)
+        for argument, result in self._donations():
+            self._pair(argument, result)
+        self._apply_unmatched([each for each in everything if each.origin == "open"], propagated)
+        for choice in everything:
+            self._follow(choice)
+        for argument, result in self._donations():
+            self._check_pair(argument, result)
+        placements = tuple(choice.placement(self.plan.mesh) for choice in everything)
+        return placements[: len(self.arguments)], placements[len(self.arguments) :]
+
+    def _match(self, table: Table, slots: list[Slot]) -> list[Choice]:
+        keys = list(self.rules(table))
+        index = PatternIndex(map(pattern, keys))
+        return [
+            Choice(table, slot, [keys[i] for i in index.matching(slot.path, slot.number)])
+            for slot in slots
+        ]
+
+    def _take_own(self, choice: Choice) -> None:
+        existing = choice.slot.sharding
+        if choice.keys:
+            rule, choice.origin = self.rules(choice.table)[choice.keys[0]], "rule"
+            with located(choice.rule_label):
+                if rule.spec is not None:
+                    choice.spec = self._fitted(choice, physical(self.plan, rule.spec))
+                elif rule.like is not None:
+                    choice.leader = self._partner(choice, rule.like)
+        elif existing and self.plan.existing == "keep" and same_axes(existing.mesh, self.plan.mesh):
+            choice.spec, choice.origin = existing.spec, "source"
+
+    def _fitted(self, choice: Choice, spec: PartitionSpec) -> PartitionSpec:
+        shape = choice.slot.type.shape
+        with located(choice.label):
+            dims = list(dims_of(fit(spec, shape)))
+        for index, (size, dim) in enumerate(zip(shape, dims, strict=True)):
+            pieces = ways(self.plan.mesh, dim)
+            if isinstance(size, int) and size % pieces:
+                axes = " x ".join(
+                    f"{axis}={self.plan.mesh.axis_size(str(axis))}" for axis in dim.axes
+                )
+                problem = (
+                    f"dimension {index} of {choice.label} has size {size}, "
+                    f"which {axes} does not divide"
+                )
+                if self.plan.indivisible == "error":
+                    raise TenzrError(
+                        f'{problem}.\n  Split another dimension, or set indivisible = "replicate".'
+                    )
+                self.notes.append(f"{choice.rule_label}: {problem}, so it stays replicated.")
+                dims[index] = Dim()
+        return PartitionSpec(*dims)
+
+    def _partner(self, choice: Choice, like: str) -> Choice:
+        key, slot = pattern(choice.keys[0]), choice.slot
+        captured = key.captures(slot.path, slot.number)
+        path = pattern(like).fill([captured[i] for i in wildcard_sources(key, pattern(like))])
+        partners = self._by_name.get(path, [])
+        if not partners:
+            paths = (each.slot.path for each in self.arguments)
+            raise TenzrError(
+                f"{choice.label} should be like {path}, but there is no such argument.\n  "
+                f"{nearest(escape(path), paths)} An earlier rule can give it a spec of its own."
+            )
+        if len(partners) > 1:
+            numbers = some(f"#{each.slot.number}" for each in partners)
+            raise TenzrError(f"{path} names several arguments: {numbers}. Use one's number.")
+        if partners[0].slot.type.shape != slot.type.shape:
+            raise TenzrError(
+                f"{choice.label} cannot be like {partners[0].label}: the shapes differ.\n  "
+                "An earlier rule can give it a spec of its own."
+            )
+        return partners[0]
+
+    def _donations(self) -> Iterator[tuple[Choice, Choice]]:
+        results = {each.slot.position: each for each in self.results}
+        for argument in self.arguments:
+            result = results.get(argument.slot.donated_to)
+            if result is not None and result.slot.type.shape == argument.slot.type.shape:
+                yield argument, result
+
+    def _pair(self, argument: Choice, result: Choice) -> None:
+        """A donated buffer is reused in place, so both ends need one layout."""
+        if argument.origin == "open" and result.spec is not None:
+            argument.spec, argument.origin = result.spec, "donation"
+        elif result.origin == "open" or (result.origin, argument.origin) == ("source", "rule"):
+            result.leader, result.origin = argument, "donation"
+
+    def _check_pair(self, argument: Choice, result: Choice) -> None:
+        if argument.origin == "open" and result.spec is not None:
+            argument.spec, argument.origin = result.spec, "donation"
+        layouts = [self._layout(each.spec) for each in (argument, result)]
+        if result.origin == "rule" and layouts[0] != layouts[1]:
+            specs = [
+                describe_spec(e.spec) if e.spec is not None else "open" for e in (result, argument)
+            ]
+            raise TenzrError(
+                f"{result.rule_label}: {result.label} would be {specs[0]}, but it reuses the "
+                f"buffer of the donated argument {argument.slot.path}, which is {specs[1]}.\n  "
+                "Give both one spec, or leave the result out: it then follows the argument."
+            )
+
+    def _layout(self, spec: PartitionSpec | None) -> object:
+        """Equal for specs that differ only in axes of size 1."""
+        if spec is None:
+            return None
+        return [[a for a in d.axes if ways(self.plan.mesh, Dim((a,))) > 1] for d in dims_of(spec)]
+
+    def _apply_unmatched(self, unnamed: list[Choice], propagated: Signature | None) -> None:
+        arguments = [choice for choice in unnamed if choice.table == "args"]
+        if self.plan.unmatched == "error" and arguments:
+            raise TenzrError(
+                f'unmatched = "error", and no rule names {plural(len(arguments), "argument")}: '
+                f"{some(choice.slot.path for choice in arguments)}."
+            )
+        if self.plan.unmatched == "replicate":
+            for choice in arguments:
+                choice.spec, choice.origin = (
+                    fit(PartitionSpec(), choice.slot.type.shape),
+                    "replicate",
+                )
+        if propagated is not None:
+            answers = {("args", slot.number): slot for slot in propagated.arguments}
+            answers |= {("results", slot.number): slot for slot in propagated.results}
+            for choice in unnamed:
+                choice.spec = closed_spec(answers[choice.table, choice.slot.number])
+                choice.origin = "propagate"
+
+    def _follow(self, choice: Choice) -> None:
+        chain = {choice: None}
+        last = choice
+        while last.leader is not None:
+            last = last.leader
+            if last in chain:
+                circle = " -> ".join(each.slot.path for each in [*chain, last])
+                raise TenzrError(
+                    f"{last.rule_label}: `like` goes in a circle: {circle}.\n  "
+                    "An earlier rule must give one of them a spec."
+                )
+            chain[last] = None
+        for follower in chain:
+            follower.spec, follower.leader = last.spec, None
+
+
+def fit(spec: PartitionSpec, shape: Shape) -> PartitionSpec:
+    """The spec at the shape's rank. Shardy refuses to split an empty dimension."""
+    dims = dims_of(padded(spec, len(shape)))
+    return PartitionSpec(*(dim if size else Dim() for size, dim in zip(shape, dims, strict=True)))
+
+
+def _shard_shape(shape: Shape, spec: PartitionSpec | None, mesh: Mesh) -> Shape:
+    if spec is None:
+        return shape
+    return tuple(
+        -(-size // ways(mesh, dim)) if isinstance(size, int) else size
+        for size, dim in zip(shape, dims_of(spec), strict=True)
+    )

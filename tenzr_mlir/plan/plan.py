@@ -1,0 +1,236 @@
+"""How to lay a model out on a mesh."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from types import MappingProxyType
+from typing import Any, NoReturn
+
+from tenzr_mlir.errors import TenzrError, located, quote, suggest
+from tenzr_mlir.files import PathLike, read_file, write_file
+from tenzr_mlir.plan import toml
+from tenzr_mlir.plan.patterns import pattern, wildcard_sources
+from tenzr_mlir.plan.rules import PathRule, Rule, one_of, rule_from_table, rule_table
+from tenzr_mlir.sharding import Mesh, PartitionSpec
+from tenzr_mlir.sharding._common import as_list, is_text
+from tenzr_mlir.sharding.mesh import as_mesh, axis_sizes, custom_order, describe_mesh, same_axes
+from tenzr_mlir.sharding.spec import RESERVED_WORDS, Dim, dims_of, plain_spec, with_dims
+
+POLICIES = {
+    "unmatched": ("open", "replicate", "propagate", "error"),
+    "existing": ("keep", "replace"),
+    "indivisible": ("error", "replicate"),
+}
+"""Each policy's choices, the default first."""
+
+
+class Plan:
+    """How to lay a model out on a mesh. Immutable; in each table the first matching rule wins.
+
+    Args:
+        mesh: A Mesh, one of JAX's, or a mapping of axis names to sizes.
+        args: Patterns for arguments, each with a spec, a PathRule or a dict of its options.
+        results: The same for results.
+        values: Rules for values inside the module.
+        axes: Logical names that specs may use, each for an axis, several axes or None.
+        unmatched: For arguments no rule names: "open", "replicate", "propagate" or "error".
+        existing: For shardings already in the module: "keep" or "replace".
+        indivisible: For an argument or result that its axes do not divide: "error" or "replicate".
+    """
+
+    mesh: Mesh
+    args: Mapping[str, PathRule]
+    results: Mapping[str, PathRule]
+    values: tuple[Rule, ...]
+    axes: Mapping[str, tuple[str, ...]]
+    unmatched: str
+    existing: str
+    indivisible: str
+    _file: str | None
+
+    def __init__(
+        self,
+        mesh: Any,
+        args: Mapping[str, Any] | None = None,
+        results: Mapping[str, Any] | None = None,
+        values: Iterable[Rule | Mapping[str, Any]] = (),
+        *,
+        axes: Mapping[str, Any] | None = None,
+        unmatched: str = "open",
+        existing: str = "keep",
+        indivisible: str = "error",
+    ) -> None:
+        state = vars(self)
+        state["_file"] = None
+        state["mesh"] = _checked_mesh(mesh)
+        state["axes"] = MappingProxyType(_logical_axes(self.mesh, _table("axes", axes)))
+        state["args"] = MappingProxyType(self._path_rules("args", args))
+        state["results"] = MappingProxyType(self._path_rules("results", results))
+        rules = enumerate(as_list(values, "values"), start=1)
+        state["values"] = tuple(self._value_rule(number, rule) for number, rule in rules)
+        chosen = {"unmatched": unmatched, "existing": existing, "indivisible": indivisible}
+        state.update({name: one_of(name, chosen[name], POLICIES[name]) for name in POLICIES})
+
+    @classmethod
+    def load(cls, path: PathLike) -> Plan:
+        """Read a TOML file."""
+        with located(path):
+            plan = cls.loads(toml.decode(read_file(path, toml.MAX_BYTES)))
+        vars(plan)["_file"] = str(path)
+        return plan
+
+    @classmethod
+    def loads(cls, text: str) -> Plan:
+        """Read TOML text."""
+        return cls(**toml.parse(text, POLICIES))
+
+    def dumps(self) -> str:
+        """The plan as TOML. Equal plans give equal text."""
+        policies = {name: getattr(self, name) for name in POLICIES}
+        return toml.render(
+            {
+                "version": toml.VERSION,
+                "device_ids": custom_order(self.mesh),
+                **{name: value for name, value in policies.items() if value != POLICIES[name][0]},
+            },
+            tables={
+                "mesh": axis_sizes(self.mesh),
+                "axes": {name: plain_spec(PartitionSpec(to))[0] for name, to in self.axes.items()},
+                "args": {key: _entry(rule) for key, rule in self.args.items()},
+                "results": {key: _entry(rule) for key, rule in self.results.items()},
+            },
+            values=map(rule_table, self.values),
+        )
+
+    def save(self, path: PathLike) -> None:
+        write_file(path, self.dumps().encode())
+
+    def with_mesh(self, mesh: Any) -> Plan:
+        """The same rules on another mesh, which must have the axes that they use."""
+        return revised(self, mesh=mesh)
+
+    def _path_rules(self, table: str, given: object) -> dict[str, PathRule]:
+        rules = {}
+        for key, entry in _table(table, given).items():
+            with located(f"[{table}] {quote(key)}"):
+                if isinstance(entry, Mapping):
+                    rule = rule_from_table(PathRule, entry)
+                else:
+                    rule = entry if isinstance(entry, PathRule) else PathRule(entry)
+                wildcard_sources(pattern(key), pattern(rule.like or ""))
+                self._check_spec(rule)
+                rules[key] = replace(rule)
+        return rules
+
+    def _value_rule(self, number: int, entry: object) -> Rule:
+        with located(f"[[values]] rule {number}"):
+            rule = rule_from_table(Rule, entry) if isinstance(entry, Mapping) else entry
+            if not isinstance(rule, Rule):
+                raise TenzrError(f"Expected a Rule, not {entry!r}.")
+            self._check_spec(rule)
+            return replace(rule)
+
+    def _check_spec(self, rule: PathRule | Rule) -> None:
+        if rule._mesh is not None and not same_axes(rule._mesh, self.mesh):
+            raise TenzrError(
+                f"Its sharding is on the mesh {describe_mesh(rule._mesh)}, "
+                f"but the plan's is {describe_mesh(self.mesh)}."
+            )
+        if rule.spec is not None:
+            physical(self, rule.spec)
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise AttributeError("A Plan is immutable.")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Plan) and self.dumps() == other.dumps()
+
+    def __hash__(self) -> int:
+        return hash(self.dumps())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Plan.loads, (self.dumps(),)
+
+    def __repr__(self) -> str:
+        rules = f"{len(self.args)} args, {len(self.results)} results, {len(self.values)} values"
+        return f"<Plan on {describe_mesh(self.mesh)}: {rules}>"
+
+
+def as_plan(plan: object) -> Plan:
+    if not isinstance(plan, Plan):
+        raise TenzrError(f"Expected a Plan, not {plan!r}. `Plan.load(path)` reads a file.")
+    return plan
+
+
+def revised(plan: Plan, **changes: Any) -> Plan:
+    """A copy with some of the constructor's arguments changed."""
+    arguments = {name: value for name, value in vars(plan).items() if name != "_file"}
+    with located(plan._file):
+        copy = Plan(**arguments | changes)
+    vars(copy)["_file"] = plan._file
+    return copy
+
+
+def file_of(plan: Plan) -> str | None:
+    """The file that the plan was read from, for messages."""
+    return plan._file
+
+
+def physical(plan: Plan, spec: PartitionSpec) -> PartitionSpec:
+    """The spec with logical names replaced by the mesh's axes."""
+
+    def axes(name: Any) -> tuple[str, ...]:
+        if name not in plan.axes and not plan.mesh.has_axis(name):
+            known = [*plan.mesh.axis_names, *plan.axes]
+            raise TenzrError(f"There is no axis {quote(str(name))}. {suggest(name, known)}")
+        return plan.axes.get(name, (name,))
+
+    dims = (Dim(sum(map(axes, dim.axes), ()), dim.open) for dim in dims_of(spec))
+    return with_dims(spec, dims)
+
+
+def _checked_mesh(given: object) -> Mesh:
+    with located("[mesh]"):
+        mesh = as_mesh(given)
+        if mesh.empty:
+            raise TenzrError("A plan's mesh needs an axis, such as data = 8.")
+        for name in mesh.axis_names:
+            # XLA passes meshes through escaped strings, and aborts on what needs escaping.
+            if not (name.isascii() and name.isprintable()) or set(name) & set('"\\'):
+                raise TenzrError(
+                    f"XLA cannot compile the axis name {quote(name)}. Use plain ASCII with no "
+                    "quotes or backslashes; a logical name in [axes] can be anything."
+                )
+    return mesh
+
+
+def _table(name: str, given: object) -> Mapping[str, Any]:
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping):
+        raise TenzrError(f"{name} must be a table of keys and values, not {quote(given)}.")
+    for key in given:
+        if not is_text(key):
+            raise TenzrError(f'The keys of {name} are strings, such as "#0"; not {key!r}.')
+    return given
+
+
+def _logical_axes(mesh: Mesh, given: Mapping[str, Any]) -> dict[str, tuple[str, ...]]:
+    logical = {}
+    for name, target in given.items():
+        with located(f"[axes] {quote(name)}"):
+            dims = dims_of(PartitionSpec(target))
+            if name in RESERVED_WORDS or not dims or dims[0].open:
+                raise TenzrError('A logical name stands for an axis, a list of axes or "None".')
+            logical[name] = tuple(map(str, dims[0].axes))
+            if mesh.has_axis(name) and logical[name] != (name,):
+                raise TenzrError("That is already an axis of the mesh. Choose another name.")
+            for axis in logical[name]:
+                mesh.axis_size(axis)
+    return logical
+
+
+def _entry(rule: PathRule) -> object:
+    table = rule_table(rule)
+    return table["spec"] if table.keys() == {"spec"} else table

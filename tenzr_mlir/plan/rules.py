@@ -1,0 +1,203 @@
+"""The rules of a plan, checked as they are made."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, TypeVar
+
+from tenzr_mlir.errors import TenzrError, located, quote, suggest
+from tenzr_mlir.plan.patterns import pattern
+from tenzr_mlir.sharding import Mesh, PartitionSpec
+from tenzr_mlir.sharding._common import as_list, is_integer, is_text
+from tenzr_mlir.sharding.named import as_sharding, is_sharding
+from tenzr_mlir.sharding.spec import as_spec, plain_spec
+
+Choice = TypeVar("Choice", bound=str)
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class PathRule:
+    """What a key of [args] or [results] says: a `spec`, or to be `like` an argument."""
+
+    spec: PartitionSpec | None = None
+    like: str | None = None
+    count: int | None = None
+    optional: bool = False
+    _mesh: Mesh | None = field(default=None, init=False, compare=False)
+
+    def __init__(
+        self,
+        spec: Any = None,
+        *,
+        like: str | None = None,
+        count: int | None = None,
+        optional: bool = False,
+    ) -> None:
+        if (spec is None) == (like is None):
+            raise TenzrError("Give either a spec or `like`.")
+        _set(self, like=_pattern("like", like), **_spec(spec), **_wins(count, optional))
+
+    def __repr__(self) -> str:
+        return _repr(self)
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Rule:
+    """A rule for values inside the module. It matches those for which all its conditions hold.
+
+    Args:
+        spec: The sharding, as a spec, a list of entries or a NamedSharding.
+        scope: A pattern for the name stack, such as `**/mlp/up`.
+        at: "output" to take the values that leave the scope instead.
+        op: A pattern for the MLIR op's name; `stablehlo.` may be left out.
+        shape: The value's shape, with "*" for any size.
+        consumes: A pattern for an argument that the op reads.
+        source: `file.py:line` in the op's traceback.
+        tag: A value, a key or `key=value` from `set_xla_metadata`.
+        phase: "forward" (with recomputation), "backward" or "any".
+        count: Fail unless the rule wins exactly so many values.
+        optional: Let the rule win nothing.
+    """
+
+    scope: str | None = None
+    at: Literal["output"] | None = None
+    op: str | None = None
+    shape: tuple[int | str, ...] | None = None
+    consumes: str | None = None
+    source: str | None = None
+    tag: str | None = None
+    phase: Literal["forward", "backward", "any"] = "forward"
+    spec: PartitionSpec = field(kw_only=True)
+    count: int | None = None
+    optional: bool = False
+    _mesh: Mesh | None = field(default=None, init=False, compare=False)
+
+    def __init__(
+        self,
+        *,
+        spec: Any = None,
+        scope: str | None = None,
+        at: str | None = None,
+        op: str | None = None,
+        shape: Iterable[int | str] | None = None,
+        consumes: str | None = None,
+        source: str | None = None,
+        tag: str | None = None,
+        phase: str = "forward",
+        count: int | None = None,
+        optional: bool = False,
+    ) -> None:
+        if spec is None:
+            raise TenzrError('The rule needs a spec, such as ["data", "None"].')
+        if at is not None and scope is None:
+            raise TenzrError("`at` needs the `scope` whose output is meant.")
+        _set(
+            self,
+            scope=_pattern("scope", scope),
+            at=None if at is None else one_of("at", at, ("output",)),
+            op=_pattern("op", op),
+            shape=None if shape is None else _shape(shape),
+            consumes=_pattern("consumes", consumes),
+            source=_source(source),
+            tag=_text("tag", tag),
+            phase=one_of("phase", phase, ("forward", "backward", "any")),
+            **_spec(spec),
+            **_wins(count, optional),
+        )
+
+    def __repr__(self) -> str:
+        return _repr(self)
+
+
+AnyRule = TypeVar("AnyRule", PathRule, Rule)
+
+
+def rule_from_table(kind: type[AnyRule], table: Mapping[str, Any]) -> AnyRule:
+    known = [each.name for each in fields(kind) if each.init]
+    for key in table:
+        if key not in known:
+            raise TenzrError(f"A rule has no option {quote(key)}. {suggest(key, known)}")
+    return kind(**table)
+
+
+def rule_table(rule: PathRule | Rule) -> dict[str, Any]:
+    """The options that are not at their defaults, as a plan file writes them."""
+    table = _stated(rule)
+    if "spec" in table:
+        table["spec"] = plain_spec(table["spec"])
+    if "shape" in table:
+        table["shape"] = list(table["shape"])
+    return table
+
+
+def describe_conditions(rule: Rule) -> str:
+    conditions = rule_table(rule).items()
+    shown = (f"{k} = {quote(v)}" for k, v in conditions if k not in ("spec", "count", "optional"))
+    return ", ".join(shown) or "every value"
+
+
+def one_of(option: str, value: object, choices: Iterable[Choice]) -> Choice:
+    for choice in choices:
+        if value == choice:
+            return choice
+    allowed = ", ".join(map(quote, choices))
+    raise TenzrError(f"{option} cannot be {quote(value)}. It is one of: {allowed}.")
+
+
+def _stated(rule: PathRule | Rule) -> dict[str, Any]:
+    values = ((each, getattr(rule, each.name)) for each in fields(rule) if each.init)
+    return {each.name: value for each, value in values if value != each.default}
+
+
+def _repr(rule: PathRule | Rule) -> str:
+    options = ", ".join(f"{name}={value!r}" for name, value in _stated(rule).items())
+    return f"{type(rule).__name__}({options})"
+
+
+def _set(rule: PathRule | Rule, **values: object) -> None:
+    for name, value in values.items():
+        object.__setattr__(rule, name, value)
+
+
+def _spec(spec: Any) -> dict[str, object]:
+    """A NamedSharding's mesh is kept aside, for the plan to compare with its own."""
+    if is_sharding(spec):
+        sharding = as_sharding(spec)
+        return {"spec": sharding.spec, "_mesh": sharding.mesh}
+    return {"spec": None if spec is None else as_spec(spec)}
+
+
+def _wins(count: object, optional: object) -> dict[str, object]:
+    if count is not None and not (is_integer(count) and count >= 0):
+        raise TenzrError(f"count must be an integer, 0 or more, not {quote(count)}.")
+    if not isinstance(optional, bool):
+        raise TenzrError(f"optional must be true or false, not {quote(optional)}.")
+    return {"count": int(count) if is_integer(count) else None, "optional": optional}
+
+
+def _text(option: str, value: object) -> str | None:
+    if value is None or is_text(value):
+        return value
+    several = " For several, write alternatives: {a,b}." if isinstance(value, list) else ""
+    raise TenzrError(f"{option} must be a string, not {quote(value)}.{several}")
+
+
+def _pattern(option: str, value: object) -> str | None:
+    if (text := _text(option, value)) is not None:
+        with located(option):
+            pattern(text)
+    return text
+
+
+def _source(value: object) -> str | None:
+    if (text := _text("source", value)) is not None:
+        file, _, line = text.rpartition(":")
+        if not (file and line.isdecimal() and len(line) < 10):
+            raise TenzrError(f'source is written "file.py:line", not {quote(text)}.')
+    return text
+
+
+def _shape(shape: object) -> tuple[int | str, ...]:
+    sizes = as_list(shape, "shape")
+    if not all(size == "*" or (is_integer(size) and size >= 0) for size in sizes):
+        raise TenzrError(f'shape lists sizes, with "*" for any; not {quote(sizes)}.')
+    return tuple(size if size == "*" else int(size) for size in sizes)

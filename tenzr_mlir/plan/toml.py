@@ -1,0 +1,143 @@
+"""The plan file's format, and the slips that people make when they type one."""
+
+import difflib
+import re
+import tomllib
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import tomlkit
+
+from tenzr_mlir.errors import TenzrError, located, quote, suggest
+from tenzr_mlir.sharding import Mesh
+from tenzr_mlir.sharding.mesh import as_mesh
+
+VERSION = 1
+MAX_BYTES = 2**24
+_TABLES = ("mesh", "axes", "args", "results", "values")
+
+
+def decode(data: bytes) -> str:
+    try:
+        return data.decode()
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise TenzrError(f"line {line} is not UTF-8. Save the plan as UTF-8 text.") from error
+
+
+def parse(text: str, policies: Collection[str]) -> dict[str, Any]:
+    """The arguments of Plan."""
+    document = _document(text)
+    settings = ["version", "device_ids", *policies]
+    version = document.pop("version", VERSION)
+    if type(version) is not int or version != VERSION:
+        raise TenzrError(
+            f"This release reads plans of version = {VERSION}, not {quote(version)}. "
+            "A later version needs a later tenzr-mlir."
+        )
+    _check_placement(document, settings)
+    document["mesh"] = _mesh(document.get("mesh"), document.pop("device_ids", None))
+    for table in ("args", "results"):
+        if isinstance(document.get(table), dict):
+            _check_dotted_keys(table, document[table])
+    if isinstance(document.get("values"), dict):
+        raise TenzrError("Each value rule starts with [[values]], in double brackets.")
+    return document
+
+
+def render(
+    settings: Mapping[str, Any],
+    tables: Mapping[str, Mapping[str, Any]],
+    values: Iterable[Mapping[str, Any]],
+) -> str:
+    sections = [_lines({key: value for key, value in settings.items() if value is not None})]
+    sections += [[f"[{name}]", *_lines(table)] for name, table in tables.items() if table]
+    sections += [["[[values]]", *_lines(rule)] for rule in values]
+    return "\n\n".join("\n".join(section) for section in sections) + "\n"
+
+
+def _lines(table: Mapping[str, Any]) -> list[str]:
+    return [f"{tomlkit.key(key).as_string()} = {_value(value)}" for key, value in table.items()]
+
+
+def _value(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"{{ {', '.join(_lines(value))} }}"
+    return str(tomlkit.item(value).as_string())
+
+
+def _document(text: str) -> dict[str, Any]:
+    if not isinstance(text, str):
+        raise TenzrError(f"Expected a plan's text, not {type(text).__name__}.")
+    if len(text) > MAX_BYTES:
+        raise TenzrError(f"The plan is larger than the limit of {MAX_BYTES:,} bytes.")
+    try:
+        return tomllib.loads(text.removeprefix("\ufeff"))
+    except RecursionError as error:
+        raise TenzrError("The plan nests lists or tables too deeply.") from error
+    except ValueError as error:
+        raise TenzrError(f"Not valid TOML: {error}.{_offending_line(text, str(error))}") from error
+
+
+def _offending_line(text: str, message: str) -> str:
+    place = re.search(r"at line (\d+)", message)
+    line = text.split("\n")[int(place[1]) - 1 if place else -1].strip()[:200]
+    key, _, value = line.partition("=")
+    if set(line) & set("\u2018\u2019\u201c\u201d"):
+        hint = 'Use straight quotes (").'
+    elif key[:1] not in "\"'[" and set(key) & set("/*{"):
+        hint = f"Quote this key: {quote(key.strip())}."
+    elif "Invalid value" in message and re.search(r"(^|[\[,])\s*[\w?.*]", value):
+        hint = 'Words need quotes, "None" and "?" too.'
+    elif "overwrite" in message or "twice" in message:
+        hint = "A key or a table can be given only once."
+    else:
+        hint = ""
+    return "".join(f"\n  {part}" for part in (line, hint) if part)
+
+
+def _check_placement(document: dict[str, Any], settings: list[str]) -> None:
+    for key, content in document.items():
+        if key not in _TABLES and key not in settings:
+            raise TenzrError(f"A plan has no {quote(key)}. {suggest(key, [*_TABLES, *settings])}")
+        for table in content if isinstance(content, list) else [content]:
+            for setting in settings if isinstance(table, dict) else ():
+                if setting in table and _is_setting(key, setting, table[setting]):
+                    raise TenzrError(
+                        f"{setting} stands under [{key}]. Move it to the top, above all tables."
+                    )
+
+
+def _is_setting(table: str, key: str, value: object) -> bool:
+    """False for an argument or a logical axis that happens to have a setting's name."""
+    if table in ("args", "results"):
+        return isinstance(value, str | int) or (
+            isinstance(value, list) and any(isinstance(item, int) for item in value)
+        )
+    return table != "axes" or key != "version" or isinstance(value, int)
+
+
+def _mesh(sizes: object, device_ids: object) -> Mesh:
+    if not isinstance(sizes, dict):
+        raise TenzrError("The plan needs a [mesh] table, with a line such as data = 8.")
+    with located("[mesh]"):
+        mesh = as_mesh(sizes)
+    with located("device_ids"):
+        return Mesh(mesh.shape, mesh.axis_names, device_ids)
+
+
+def _check_dotted_keys(table: str, rules: dict[str, Any]) -> None:
+    """TOML reads a.b = [...] as a table `a` that holds `b`."""
+    for key, entry in rules.items():
+        if not isinstance(entry, dict) or not entry or entry.keys() & {"spec", "like"}:
+            continue
+        parts, inner = [key], entry
+        while isinstance(inner, dict) and inner:
+            part, inner = next(iter(inner.items()))
+            parts.append(part)
+        close = difflib.get_close_matches(parts[1], ["spec", "like"], n=1)
+        raise TenzrError(
+            f"[{table}] {'.'.join(parts)} reads as a table with no spec. If it is a name, quote "
+            f"this key: {quote('.'.join(parts))}, or {quote('/'.join(parts))} for a path."
+            + (f" Or did you mean {quote(close[0])}?" if close else "")
+        )

@@ -1,0 +1,186 @@
+"""A model that can be listed, saved and run."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tenzr_mlir.errors import TenzrError, located, plural, quote
+from tenzr_mlir.files import PathLike, write_file
+from tenzr_mlir.ir import serialization
+from tenzr_mlir.ir.bindings import ir
+from tenzr_mlir.ir.calls import check_calls
+from tenzr_mlir.model.model import Model, Value
+from tenzr_mlir.model.portable import portable_bytes
+from tenzr_mlir.model.shardings import Meshes
+from tenzr_mlir.model.signature import Layout, Outline, Tensor, read_signature
+from tenzr_mlir.passes.export_gspmd import export_gspmd
+from tenzr_mlir.passes.import_gspmd import import_gspmd
+from tenzr_mlir.plan.resolution import Resolution
+from tenzr_mlir.sharding.mesh import Mesh, as_mesh, describe_mesh
+
+if TYPE_CHECKING:
+    from jax.export import Exported
+
+    from tenzr_mlir.model.container import Envelope
+    from tenzr_mlir.runtime.running import Runner
+
+SUFFIXES = (".mlir", ".mlirbc", ".bc", ".jaxexport")
+
+
+class Program:
+    """A model that can be listed, saved and run. `load` and `shard` make one; it never changes.
+
+    It holds the module as bytes, and parses them again when it is asked something new.
+    """
+
+    def __init__(
+        self,
+        code: bytes,
+        envelope: Envelope | None = None,
+        name: str | None = None,
+        resolution: Resolution | None = None,
+    ) -> None:
+        self._code, self._envelope = code, envelope
+        self._name, self._resolution = name, resolution
+
+    @property
+    def arguments(self) -> tuple[Tensor, ...]:
+        """Flat, in the caller's order, with those that JAX dropped as unused."""
+        return self._layout.arguments
+
+    @property
+    def results(self) -> tuple[Tensor, ...]:
+        return self._layout.results
+
+    @cached_property
+    def values(self) -> tuple[Value, ...]:
+        """Every value inside the module, once for each call site."""
+        module = self.to_module()
+        with located(self._name):
+            return tuple(Model(module.operation, self._outline).values())
+
+    @property
+    def mesh(self) -> Mesh | None:
+        """None if the program is not sharded."""
+        return self._layout.mesh
+
+    @property
+    def resolution(self) -> Resolution | None:
+        """What each rule won, if `shard` has just made this program."""
+        return self._resolution
+
+    def to_module(self, context: ir.Context | None = None) -> ir.Module:
+        """A new module, in a context of its own unless one is given."""
+        with located(self._name):
+            return serialization.read_module(self._code, context)
+
+    def to_text(self, *, names: bool = True) -> str:
+        """MLIR text. `names=False` leaves out the locations, and with them paths and scopes."""
+        module = self.to_module()
+        return serialization.to_text(module.operation, names)
+
+    def to_bytes(self) -> bytes:
+        """A StableHLO portable artifact."""
+        if serialization.is_portable(self._code):
+            return self._code
+        module = self.to_module()
+        with located(self._name):
+            return portable_bytes(module)
+
+    def to_exported(self) -> Exported:
+        """A `jax.export.Exported`, which stock JAX serializes and runs."""
+        return self._exported
+
+    def to_gspmd(self) -> Program:
+        """Plain StableHLO with `mhlo.sharding` and `@Sharding`, for consumers without Shardy."""
+        module = self.to_module()
+        with located(self._name):
+            export_gspmd(module.operation)
+        return Program(serialization.to_bytecode(module.operation), name=self._name)
+
+    def to_shardy(self, mesh: Any = None) -> Program:
+        """With GSPMD's annotations as `sdy` ones: on `mesh`, or else on the coarsest that fits."""
+        module = self.to_module()
+        with located(self._name):
+            import_gspmd(module.operation, None if mesh is None else as_mesh(mesh))
+        envelope = self._envelope and replace(self._envelope, is_current=False)
+        return Program(serialization.to_bytecode(module.operation), envelope, self._name)
+
+    def save(self, path: PathLike, *, vjp_order: int | None = None) -> None:
+        """Write atomically: .mlir as text, .mlirbc or .bc portable, .jaxexport as an Exported.
+
+        A .jaxexport keeps `vjp_order` VJPs; by default, as many as the source's file had.
+        """
+        suffix = output_suffix(path)
+        if suffix == ".jaxexport":
+            from tenzr_mlir.model.container import serialize
+
+            stored = self._envelope.vjp_order if self._envelope else 0
+            data = serialize(self._exported, stored if vjp_order is None else vjp_order)
+        elif vjp_order:
+            raise TenzrError(f"{path}: only a .jaxexport file can hold a VJP.")
+        else:
+            data = self.to_text().encode() if suffix == ".mlir" else self.to_bytes()
+        write_file(path, data)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Place the inputs on the mesh and run. Plain StableHLO takes flat arguments."""
+        if self._envelope is None:
+            import jax
+
+            args = tuple(jax.tree.leaves(args))
+        return self._runner(args, kwargs)
+
+    def __repr__(self) -> str:
+        counts = f"{plural(len(self.arguments), 'argument')}, {plural(len(self.results), 'result')}"
+        return f"<Program of {counts}, on {describe_mesh(self.mesh) if self.mesh else 'no mesh'}>"
+
+    @property
+    def _outline(self) -> Outline | None:
+        return self._envelope.outline if self._envelope else None
+
+    @cached_property
+    def _layout(self) -> Layout:
+        if (made := self._resolution) is not None:
+            sides = (made.arguments, made.results)
+            return Layout(made.mesh, *(tuple(each.tensor() for each in side) for side in sides))
+        module = self.to_module()
+        with located(self._name):
+            check_calls(module.operation)
+            Meshes(module.operation)
+        try:
+            import_gspmd(module.operation)
+        except TenzrError:  # it can still be listed, and sharded anew
+            module = self.to_module()
+        with located(self._name):
+            signature = read_signature(module.operation, self._outline)
+            tensors = (tuple(slot.tensor() for slot in side) for side in signature)
+            return Layout(Meshes(module.operation).main(), *tensors)
+
+    @cached_property
+    def _exported(self) -> Exported:
+        from tenzr_mlir.runtime.exporting import make_exported
+
+        if self._envelope and self._envelope.is_current:
+            return self._envelope.template
+        layout = self._layout
+        with located(self._name):
+            return make_exported(self._code, self._envelope, layout)
+
+    @cached_property
+    def _runner(self) -> Runner:
+        from tenzr_mlir.runtime.running import Runner
+
+        return Runner(self._exported, self.mesh)
+
+
+def output_suffix(path: PathLike) -> str:
+    suffix = Path(path).suffix.lower()
+    if suffix not in SUFFIXES:
+        raise TenzrError(
+            f"{path}: the name must say which format to write: {', '.join(map(quote, SUFFIXES))}."
+        )
+    return suffix

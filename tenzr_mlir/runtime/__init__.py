@@ -1,0 +1,1 @@
+"""Handing a module to JAX, and running it on XLA devices. Private."""

@@ -1,0 +1,36 @@
+"""What the sharding objects share."""
+
+import sys
+from collections.abc import Iterable
+from numbers import Integral
+from typing import Any, TypeGuard
+
+from tenzr_mlir.errors import TenzrError
+
+
+def is_jax(value: object, *class_names: str) -> bool:
+    """Whether it is one of these `jax.sharding` classes. Never imports jax: the owner did."""
+    module = sys.modules.get("jax.sharding")
+    return module is not None and isinstance(value, tuple(getattr(module, n) for n in class_names))
+
+
+def is_integer(value: object) -> TypeGuard[int]:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def is_text(value: object) -> TypeGuard[str]:
+    """Whether it is a string that UTF-8, and so MLIR, can hold."""
+    return isinstance(value, str) and not any("\ud800" <= letter <= "\udfff" for letter in value)
+
+
+def as_list(values: Any, what: str) -> list[Any]:
+    if isinstance(values, str | bytes | set | dict) or not isinstance(values, Iterable):
+        raise TenzrError(f"{what} must be a list, not {values!r}.")
+    return list(values)
+
+
+def as_shape(shape: Iterable[int]) -> list[int]:
+    sizes = as_list(shape, "A shape")
+    if not all(is_integer(size) and 0 <= size < 2**63 for size in sizes):
+        raise TenzrError(f"A shape's sizes must be integers, 0 or more, not {shape!r}.")
+    return [int(size) for size in sizes]

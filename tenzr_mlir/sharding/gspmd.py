@@ -1,0 +1,66 @@
+"""Writing shardings in the notation of GSPMD: XLA's HloSharding."""
+
+import math
+from collections.abc import Iterable
+from itertools import pairwise
+
+from tenzr_mlir.errors import TenzrError
+from tenzr_mlir.sharding.mesh import Mesh, permutation
+from tenzr_mlir.sharding.spec import PartitionSpec, SubAxis, axes_of, dims_of
+
+
+def gspmd_string(mesh: Mesh, spec: PartitionSpec) -> str:
+    """The text that XLA prints for a spec of full rank."""
+    factors, order, tiles = tile_layout(mesh, spec)
+    if math.prod(tiles) == 1:
+        return "{replicated}"
+    copies = mesh.size // math.prod(tiles)
+    suffix = " last_tile_dim_replicate" if copies > 1 else ""
+    shape = [*tiles, copies] if copies > 1 else tiles
+    return f"{{devices=[{_commas(shape)}]{_devices(mesh, factors, order)}{suffix}}}"
+
+
+def tile_layout(mesh: Mesh, spec: PartitionSpec) -> tuple[list[int], list[int], list[int]]:
+    """A shape for the devices, the transposition that lists them tile by tile, and the tiles."""
+    # Each axis is a span of the row-major device order; sub-axes cut those spans finer.
+    shape = mesh.shape
+    starts = [math.prod(shape[:index]) for index in range(mesh.ndim + 1)]
+
+    def span(axis: str | SubAxis) -> tuple[int, int]:
+        if isinstance(axis, str):
+            return starts[mesh.axis_index(axis)], starts[mesh.axis_index(axis) + 1]
+        start = starts[mesh.axis_index(axis.name)] * axis.pre_size
+        return start, start * axis.size
+
+    cuts = sorted({*starts, *(cut for axis in axes_of(spec) for cut in span(axis))})
+    if any(later % earlier for earlier, later in pairwise(cuts)):
+        raise TenzrError(f"The sub-axes of {spec!r} cannot coexist.")
+    factors = [later // earlier for earlier, later in pairwise(cuts)]
+    used = [
+        [index for axis in dim.axes for index in range(*map(cuts.index, span(axis)))]
+        for dim in dims_of(spec)
+    ]
+    order = [index for indices in used for index in indices]
+    order += [index for index in range(len(factors)) if index not in order]
+    return factors, order, [math.prod(factors[index] for index in indices) for indices in used]
+
+
+def _devices(mesh: Mesh, factors: list[int], order: list[int]) -> str:
+    if ids := permutation(mesh):
+        import numpy as np
+
+        return _commas(np.reshape(ids, factors).transpose(order).flat)
+    # As XLA does, merge the factors that stay neighbours.
+    runs: list[list[int]] = []
+    for index in order:
+        if runs and index == runs[-1][-1] + 1:
+            runs[-1].append(index)
+        else:
+            runs.append([index])
+    ascending = sorted(runs)
+    iota = f"<=[{_commas(math.prod(factors[index] for index in run) for run in ascending)}]"
+    return iota if len(runs) == 1 else f"{iota}T({_commas(map(ascending.index, runs))})"
+
+
+def _commas(numbers: Iterable[int]) -> str:
+    return ",".join(map(str, numbers))

@@ -1,0 +1,271 @@
+"""A grid of devices with named axes."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from tenzr_mlir.errors import TenzrError, plural, quote, suggest
+from tenzr_mlir.ir.bindings import ir, sdy, sdy_context
+from tenzr_mlir.ir.builders import mesh_op
+from tenzr_mlir.sharding._common import as_list, is_integer, is_jax, is_text
+from tenzr_mlir.sharding.spec import RESERVED_WORDS
+
+if TYPE_CHECKING:
+    import jax
+
+MAX_DEVICES = 2**20
+MAX_AXES = 32
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Mesh:
+    """A grid of devices with named axes.
+
+    A list of integers is a shape, filled with `devices` or else with 0, 1, 2, ... An array of
+    ids, or a list or array of JAX devices, gives the devices themselves. A JAX mesh gives
+    everything. `Mesh()` is one device on "x".
+    """
+
+    _names: tuple[str, ...]
+    _sizes: tuple[int, ...]
+    _order: tuple[int, ...] | None  # None for 0, 1, 2, ...
+
+    def __init__(
+        self,
+        devices_or_shape: Any = None,
+        axis_names: Iterable[str] | str | None = None,
+        devices: Any = None,
+    ) -> None:
+        if devices_or_shape is None and axis_names is None:
+            devices_or_shape, axis_names = [1], ["x"]
+        elif axis_names is None and is_jax(devices_or_shape, "Mesh", "AbstractMesh"):
+            axis_names = devices_or_shape.axis_names
+            concrete = is_jax(devices_or_shape, "Mesh") and axis_names
+            devices_or_shape = devices_or_shape.devices if concrete else devices_or_shape.axis_sizes
+        names = _checked_names(axis_names)
+        sizes, ids = _grid(devices_or_shape)
+        if devices is not None:
+            if ids is not None:
+                raise TenzrError("The mesh's devices are given twice: pass a shape with `devices`.")
+            ids = _device_ids(devices)
+        _check_sizes(names, sizes)
+        object.__setattr__(self, "_names", names)
+        object.__setattr__(self, "_sizes", tuple(map(int, sizes)))
+        object.__setattr__(self, "_order", _checked_order(ids, self.size))
+
+    @property
+    def devices(self) -> list[int]:
+        """Device ids, in row-major order."""
+        return list(self._order or range(self.size))
+
+    @property
+    def axis_names(self) -> list[str]:
+        return list(self._names)
+
+    @property
+    def shape(self) -> list[int]:
+        return list(self._sizes)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self._sizes) if self._sizes else 0
+
+    @property
+    def num_devices(self) -> int:
+        return self.size
+
+    @property
+    def ndim(self) -> int:
+        return len(self._names)
+
+    @property
+    def empty(self) -> bool:
+        return not self._names
+
+    def has_axis(self, name: str) -> bool:
+        return name in self._names
+
+    def axis_index(self, name: str) -> int:
+        """The axis's position, or -1 if there is none of that name."""
+        return self._names.index(name) if name in self._names else -1
+
+    def axis_size(self, name: str) -> int:
+        if name not in self._names:
+            raise TenzrError(f"The mesh has no axis {quote(name)}. {suggest(name, self._names)}")
+        return self._sizes[self._names.index(name)]
+
+    def device_coords(self, id: int) -> list[int]:
+        """Where the device lies along each axis."""
+        devices = self._order or range(self.size)
+        if not is_integer(id) or id not in devices:
+            raise TenzrError(f"Device {id!r} is not in {self!r}.")
+        position = devices.index(id)
+        return [position // stride % size for stride, size in self._strides()]
+
+    def device_at(self, coords: Iterable[int]) -> int:
+        point = as_list(coords, "Coordinates")
+        inside = len(point) == self.ndim > 0 and all(
+            is_integer(index) and 0 <= index < size
+            for index, size in zip(point, self._sizes, strict=True)
+        )
+        if not inside:
+            raise TenzrError(f"Coordinates {point} lie outside a mesh of shape {self.shape}.")
+        position = sum(i * stride for i, (stride, _) in zip(point, self._strides(), strict=True))
+        return self._order[position] if self._order else int(position)
+
+    def to_attribute(self, context: ir.Context | None = None) -> Any:
+        """The `sdy.MeshAttr`. It has device ids only when they are permuted."""
+        context = sdy_context(context)
+        axes = [
+            sdy.MeshAxisAttr.get(name=name, size=size, context=context)
+            for name, size in axis_sizes(self).items()
+        ]
+        return sdy.MeshAttr.get(mesh_axes=axes, device_ids=permutation(self), context=context)
+
+    def to_shardy_mesh_decl(self, mesh_sym: str = "mesh") -> str:
+        """The `sdy.mesh` op as text."""
+        op = mesh_op(self.to_attribute(), checked_symbol(mesh_sym))
+        return str(op.get_asm(assume_verified=True)).rstrip()
+
+    def to_jax(self) -> jax.sharding.Mesh:
+        """The JAX mesh, with Auto axes, over this process's devices."""
+        import jax
+        import numpy as np
+
+        available = jax.devices()
+        by_id = {device.id: device for device in available}
+        if not by_id.keys() >= set(self.devices):
+            by_id = dict(enumerate(available))  # ids have gaps when there are several processes
+        needed = max(self.devices, default=0) + 1
+        if not by_id.keys() >= set(self.devices):
+            raise TenzrError(
+                f"{self!r} needs {plural(needed, 'device')}, and JAX has {len(available)}. For "
+                f'virtual ones, call jax.config.update("jax_num_cpu_devices", {needed}) before '
+                f"JAX is first used, or set JAX_NUM_CPU_DEVICES={needed}."
+            )
+        if self.empty:
+            raise TenzrError("An empty mesh has no devices to give JAX.")
+        grid = np.array([by_id[id] for id in self.devices]).reshape(self._sizes)
+        auto = (jax.sharding.AxisType.Auto,) * self.ndim
+        return jax.sharding.Mesh(grid, self._names, axis_types=auto)
+
+    def _strides(self) -> list[tuple[int, int]]:
+        return [(math.prod(self._sizes[i + 1 :]), size) for i, size in enumerate(self._sizes)]
+
+    def __repr__(self) -> str:
+        return f"Mesh(shape={axis_sizes(self)!r}, num_devices={self.size})"
+
+
+def as_mesh(mesh: Any) -> Mesh:
+    """Ours, from ours, JAX's, or a mapping of axis names to sizes."""
+    if isinstance(mesh, Mesh):
+        return mesh
+    if is_jax(mesh, "Mesh", "AbstractMesh"):
+        return Mesh(mesh)
+    if isinstance(mesh, Mapping):
+        _check_sizes(list(mesh), list(mesh.values()))  # a list here would pass for devices
+        return Mesh(list(mesh.values()), list(mesh))
+    raise TenzrError(f"Expected a Mesh, not {mesh!r}.")
+
+
+def axis_sizes(mesh: Mesh) -> dict[str, int]:
+    return dict(zip(mesh._names, mesh._sizes, strict=True))
+
+
+def same_axes(first: Mesh, second: Mesh) -> bool:
+    """Whether they differ at most in their devices."""
+    return (first._names, first._sizes) == (second._names, second._sizes)
+
+
+def custom_order(mesh: Mesh) -> list[int] | None:
+    """The device ids, unless they are 0, 1, 2, ..."""
+    return list(mesh._order) if mesh._order else None
+
+
+def describe_mesh(mesh: Mesh) -> str:
+    """As `--mesh` takes it: data=2,model=4."""
+    return ",".join(f"{name}={size}" for name, size in axis_sizes(mesh).items())
+
+
+def permutation(mesh: Mesh) -> list[int]:
+    """Each device's rank among the mesh's ids, which is how XLA counts; [] if ascending."""
+    ids = mesh._order or ()
+    rank = {id: position for position, id in enumerate(sorted(ids))}
+    return [] if tuple(rank) == ids else [rank[id] for id in ids]
+
+
+def checked_symbol(name: object) -> str:
+    if not is_text(name) or not name:
+        raise TenzrError(f"A symbol's name must be a string that is not empty, not {name!r}.")
+    return name
+
+
+def _checked_names(axis_names: Any) -> tuple[str, ...]:
+    names = [axis_names] if isinstance(axis_names, str) else as_list(axis_names, "axis_names")
+    for name in names:
+        if not is_text(name):
+            raise TenzrError(f"An axis name must be a string, not {name!r}.")
+        if name in RESERVED_WORDS:
+            raise TenzrError(f"{quote(name)} cannot name an axis: in a spec it means no axis.")
+    if len(names) > MAX_AXES:
+        raise TenzrError(f"A mesh has at most {MAX_AXES} axes, not {len(names)}.")
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise TenzrError(f"The mesh names the axis {quote(repeated[0])} twice.")
+    return tuple(map(str, names))
+
+
+def _grid(source: Any) -> tuple[list[Any], list[int] | None]:
+    """The shape, and the device ids if `source` gives them."""
+    if not hasattr(source, "shape"):
+        items = as_list(source, "A mesh's shape")
+        if not any(isinstance(item, list | tuple) or _is_device(item) for item in items):
+            return items, None
+    ids = _device_ids(source)
+    return list(_array(source).shape), ids
+
+
+def _array(devices: Any) -> Any:
+    import numpy as np
+
+    return np.array(devices, dtype=object)
+
+
+def _is_device(item: object) -> bool:
+    return hasattr(item, "id") and hasattr(item, "platform")
+
+
+def _device_ids(devices: Any) -> list[int]:
+    ids = [item.id if _is_device(item) else item for item in _array(devices).flat]
+    for id in ids:
+        if not is_integer(id) or not 0 <= id < 2**63:
+            raise TenzrError(f"A device is a JAX device or an integer, 0 or more, not {id!r}.")
+    return [int(id) for id in ids]
+
+
+def _check_sizes(names: Sequence[str], sizes: Sequence[Any]) -> None:
+    if len(names) != len(sizes):
+        raise TenzrError(
+            f"A mesh of shape {list(sizes)} needs {plural(len(sizes), 'axis name')}, "
+            f"not {list(names)}."
+        )
+    for name, size in zip(names, sizes, strict=True):
+        if not is_integer(size) or size < 1:
+            raise TenzrError(
+                f"The size of axis {quote(name)} must be an integer, 1 or more, not {size!r}."
+            )
+    if math.prod(map(int, sizes)) > MAX_DEVICES:
+        raise TenzrError(f"A mesh has at most {MAX_DEVICES:,} devices; {list(sizes)} has more.")
+
+
+def _checked_order(ids: list[int] | None, size: int) -> tuple[int, ...] | None:
+    if ids is None:
+        return None
+    if len(ids) != size:
+        raise TenzrError(f"The mesh has room for {plural(size, 'device')}, not {len(ids)}.")
+    if repeated := [id for id, count in Counter(ids).items() if count > 1]:
+        raise TenzrError(f"The mesh lists device {repeated[0]} twice.")
+    return None if ids == list(range(size)) else tuple(ids)
