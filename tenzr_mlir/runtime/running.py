@@ -22,11 +22,18 @@ class Runner:
         avals = (*exported.in_avals, *exported.out_avals)
         self._needs_x64 = any(str(aval.dtype) in _WIDE_DTYPES for aval in avals)
 
-        def call(*leaves: Any) -> list[Any]:
+        def call(_: Any, leaves: list[Any]) -> list[Any]:
             args, kwargs = exported.in_tree.unflatten(leaves)
             return jax.tree.leaves(exported.call(*args, **kwargs))
 
-        self._jitted = jax.jit(call, out_shardings=[self._concrete(each) for each in outputs])
+        # An unused scalar on the mesh tells JAX the devices, even if all else is open.
+        self._replicated = self._mesh and jax.NamedSharding(self._mesh, jax.P())
+        self._jitted = jax.jit(
+            call,
+            in_shardings=(self._replicated, None),
+            out_shardings=[self._concrete(each) for each in outputs],
+            keep_unused=True,
+        )
 
     def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         leaves, tree = jax.tree.flatten((tuple(args), kwargs))
@@ -38,7 +45,7 @@ class Runner:
                     settings.enter_context(jax.enable_x64(True))
                 if self._mesh and not any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
                     settings.enter_context(jax.set_mesh(self._mesh))
-                results = self._jitted(*map(self._placed, leaves, self._shardings))
+                results = self._jitted(False, list(map(self._placed, leaves, self._shardings)))
         except (ValueError, TypeError) as error:
             raise TenzrError(f"The inputs do not fit the program: {error}") from error
         return self._exported.out_tree.unflatten(results)
@@ -48,7 +55,7 @@ class Runner:
 
     def _placed(self, leaf: Any, sharding: Any) -> Any:
         if sharding is None and self._mesh and _is_elsewhere(leaf, self._mesh):
-            sharding = jax.sharding.NamedSharding(self._mesh, jax.sharding.PartitionSpec())
+            sharding = self._replicated
         return leaf if sharding is None else jax.device_put(leaf, sharding)
 
 
@@ -70,7 +77,7 @@ def _runtime_mesh(exported: Any, mesh: Mesh | None, shardings: list[Any]) -> Any
 def _is_elsewhere(leaf: Any, mesh: jax.sharding.Mesh) -> bool:
     """Whether an open input is bound to other devices, so that XLA cannot place it."""
     if isinstance(leaf, jax.core.Tracer):
-        return True
+        return False
     return (
         isinstance(leaf, jax.Array)
         and leaf.committed

@@ -1,0 +1,22 @@
+import os
+from pathlib import Path
+
+import jax
+import pytest
+from hypothesis import settings
+
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 8)
+pytest.register_assert_rewrite("support")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def public_models():
+    """Modules that others wrote. They are not part of this repository."""
+    folder = os.environ.get("TENZR_PUBLIC_FILES")
+    if not folder:
+        pytest.skip("TENZR_PUBLIC_FILES is not set")
+    return Path(folder, "models")

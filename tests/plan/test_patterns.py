@@ -1,0 +1,113 @@
+import contextlib
+import fnmatch
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tenzr_mlir as tz
+from tenzr_mlir.plan.folding import fold
+from tenzr_mlir.plan.patterns import Pattern, escape, wildcard_sources
+
+
+@pytest.mark.parametrize(
+    ("text", "hits", "misses"),
+    [
+        ("a/b", ["a/b"], ["a", "a/b/c", "x/a/b"]),
+        ("a/*", ["a/b", "a/"], ["a", "a/b/c"]),
+        ("*", ["a"], ["", "a/b"]),
+        ("**", ["", "a", "a/b"], []),
+        ("a/**/b", ["a/b", "a/x/y/b", "a/b/b"], ["a/xb", "ab"]),
+        ("a/**", ["a", "a/b"], ["ab"]),
+        ("l_*/{q, k ,v}", ["l_1/q", "l_/k"], ["l_1/qk", "l_1/ k"]),
+        ("{a/b,c{1,2},**/z}", ["a/b", "c2", "y/z"], ["c"]),
+        ("w{,2}", ["w", "w2"], ["w1"]),
+        ("h/{8..11}", ["h/8", "h/11"], ["h/7", "h/12"]),
+        ("bd,df->bf", ["bd,df->bf"], ["bd"]),
+        ("p0.1[0]?", ["p0.1[0]?"], ["p0x1[0]?", "p0.10"]),
+        (r"\*\{a\}\b", [r"*{a}\b"], ["x{a}b"]),
+        ("a*", ["a\nb"], ["\na"]),
+    ],
+)
+def test_matching(text, hits, misses):
+    assert [path for path in hits + misses if Pattern(text).matches(path)] == hits
+
+
+def reference(parts, segments):
+    if not parts:
+        return not segments
+    if parts[0] == "**":
+        return any(reference(parts[1:], segments[i:]) for i in range(len(segments) + 1))
+    head = segments and fnmatch.fnmatchcase(segments[0], parts[0])
+    return bool(head) and reference(parts[1:], segments[1:])
+
+
+@settings(max_examples=500)
+@given(
+    st.lists(st.sampled_from(["**", "*", "a", "b", "a*", "*a*b", "*b"]), min_size=1, max_size=5),
+    st.lists(st.text("ab", min_size=1, max_size=3), max_size=6),
+)
+def test_it_agrees_with_a_backtracking_matcher(parts, segments):
+    pattern, path = Pattern("/".join(parts)), "/".join(segments)
+    assert pattern.matches(path) == reference(parts, segments)
+    if pattern.matches(path):
+        assert pattern.fill(pattern.captures(path)) == path
+
+
+def test_patterns_that_would_backtrack_for_years():
+    assert not Pattern("**/a/" * 40 + "b").matches("a/" * 200 + "c")
+    assert not Pattern("*a" * 40 + "b").matches("a" * 400)
+
+
+@pytest.mark.parametrize(
+    ("key", "like", "path", "partner"),
+    [
+        ("opt/mu/**", "params/**", "opt/mu/a/b", "params/a/b"),
+        ("opt/mu/**", "params/**", "opt/mu", "params"),
+        ("opt/{mu,nu}/**", "params/**", "opt/nu/a", "params/a"),
+        ("opt/*/**/{q,k}", "p/**/{q,k}", "opt/0/x/y/k", "p/x/y/k"),
+        ("**/mu/**", "params/**", "a/0/mu/w", "params/w"),
+        ("g_*/*", "l*/w_*", "g_3/b", "l3/w_b"),
+        ("result/*", "x", "result/1", "x"),
+    ],
+)
+def test_like_fills_its_wildcards(key, like, path, partner):
+    key, like = Pattern(key), Pattern(like)
+    captured = key.captures(path)
+    assert like.fill([captured[i] for i in wildcard_sources(key, like)]) == partner
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a**", "inside a segment"),
+        ("***", "wildcards are"),
+        ("{a,b", "no }"),
+        ("a}", "no {"),
+        ("{3..1}", "empty range"),
+        ("{a,b}" * 30, "too many"),
+        ("{0..999999999}", "too many"),
+        ("{" * 100 + "}" * 100, "nests"),
+        ("a" * 5000, "at most"),
+    ],
+)
+def test_bad_patterns(text, message):
+    with pytest.raises(tz.TenzrError, match=message):
+        Pattern(text)
+
+
+@settings(max_examples=500)
+@given(st.text("ab*{},/\\.01 #") | st.text())
+def test_any_text_is_parsed_or_refused(text):
+    assert Pattern(escape(text)).matches(text)
+    with contextlib.suppress(tz.TenzrError):
+        if Pattern(text).matches("a/b", 0):
+            assert len(Pattern(text).captures("a/b", 0)) == len(Pattern(text).wildcards)
+
+
+@given(st.sets(st.text("a/012{", max_size=5), max_size=20))
+def test_a_folded_pattern_matches_exactly_its_group(names):
+    groups = list(fold(sorted(names), str, lambda _: None))
+    assert sorted(name for _, group in groups for name in group) == sorted(names)
+    for text, group in groups:
+        assert Pattern(text).literals == set(group)

@@ -1,0 +1,137 @@
+import contextlib
+import pickle
+
+import jax
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import MESH, TESTDATA, assert_close, mlp, mlp_export, mlp_inputs, plan
+
+import tenzr_mlir as tz
+from tenzr_mlir.plan.patterns import escape
+
+FULL = (TESTDATA / "every_option.toml").read_text()
+HEAD = "[mesh]\ndata = 2\nmodel = 4\n"
+
+
+def test_a_version_1_file_loads_saves_and_runs(tmp_path):
+    loaded = tz.Plan.load(TESTDATA / "every_option.toml")
+    loaded.save(tmp_path / "copy.toml")
+    assert (tmp_path / "copy.toml").read_text() == FULL
+    assert {loaded} == {tz.Plan.loads(FULL), pickle.loads(pickle.dumps(loaded))}
+    assert_close(tz.shard(mlp_export(), loaded)(*mlp_inputs()), mlp(*mlp_inputs()))
+
+
+def test_python_and_toml_agree():
+    text = HEAD + '[args]\nx = ["data", []]\n[[values]]\nop = "add"\nspec = ["?"]'
+    theirs = jax.sharding.NamedSharding(MESH.to_jax(), jax.P("data", None))
+    rule = tz.Rule(op="add", spec=jax.P(jax.P.UNCONSTRAINED))
+    assert tz.Plan.loads(text) == tz.Plan(theirs.mesh, args={"x": theirs}, values=[rule])
+    assert tz.Plan.loads(text) != plan({"x": ["model"]})
+
+
+def test_with_mesh():
+    wider = tz.Mesh([4, 2], ["data", "model"])
+    original = plan({"x": tz.NamedSharding(MESH, tz.P("data"))}, existing="replace")
+    assert original.with_mesh(wider) == tz.Plan(wider, {"x": ["data"]}, existing="replace")
+    with pytest.raises(tz.TenzrError, match='no axis "data"'):
+        original.with_mesh(tz.Mesh([8], ["x"]))
+    with pytest.raises(AttributeError):
+        original.mesh = wider
+
+
+@pytest.mark.parametrize("encode", [lambda t: t.replace("\n", "\r\n"), lambda t: "\ufeff" + t])
+def test_files_as_editors_save_them(tmp_path, encode):
+    (tmp_path / "p.toml").write_bytes(encode("# Ñ 計画\n" + FULL).encode())
+    assert tz.Plan.load(tmp_path / "p.toml") == tz.Plan.loads(FULL)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "latin-1"])
+def test_other_encodings_are_named(tmp_path, encoding):
+    (tmp_path / "p.toml").write_bytes(("# é\n" + FULL).encode(encoding))
+    with pytest.raises(tz.TenzrError, match=r"p\.toml: line 1 is not UTF-8"):
+        tz.Plan.load(tmp_path / "p.toml")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", r"needs a \[mesh\] table"),
+        ("[mesh]", "needs an axis"),
+        ("version = 2\n" + HEAD, "version = 1, not 2"),
+        ("unmatchd = 'open'\n" + HEAD, 'Did you mean "unmatched"'),
+        ("unmatched = 'replicated'\n" + HEAD, 'one of: "open", "replicate"'),
+        ("device_ids = [0, 1]\n" + HEAD, "device_ids: The mesh has room for 8"),
+        (HEAD + "existing = 'replace'", "Move it to the top"),
+        (HEAD + "device_ids = [1, 0]", "Move it to the top"),
+        (HEAD + "[args]\nunmatched = 'error'", "Move it to the top"),
+        (HEAD + "[arg]", 'Did you mean "args"'),
+        (HEAD + "x = 0", 'size of axis "x"'),
+        (HEAD + "x = '2'", 'size of axis "x"'),
+        (HEAD + '"é" = 2', "plain ASCII"),
+        (HEAD + "[axes]\nb = 'dta'", 'Did you mean "data"'),
+        (HEAD + "[axes]\ndata = 'model'", "already an axis"),
+        (HEAD + "[axes]\nb = 'data'\n[args]\nx = ['b', 'data']", "twice"),
+        (HEAD + "[args]\nparams.w = ['data']", 'quote this key: "params.w"'),
+        (HEAD + "[args]\np0.1 = []", 'quote this key: "p0.1"'),
+        (HEAD + "[args]\nparams/w = ['data']", 'Quote this key: "params/w"'),
+        (HEAD + "[args]\nx = [None, 'data']", "(?s)line 5.*Words need quotes"),
+        (HEAD + "[args]\nx = [“data”]", "straight quotes"),
+        (HEAD + "[args]\nx = 'data'", r'like \["data"\]'),
+        (HEAD + "[args]\nx = ['modle']", r'\[args\] "x": There is no axis "modle". Did you'),
+        (HEAD + "[args]\nx = []\nx = []", "only once"),
+        (HEAD + "[args]\nx = { spce = [] }", 'did you mean "spec"'),
+        (HEAD + "[args]\nx = { spec = [], optinal = true }", 'Did you mean "optional"'),
+        (HEAD + "[args]\nx = { spec = [], like = 'y' }", "either a spec or"),
+        (HEAD + "[args]\nx = { like = 'y/*' }", "more wildcards"),
+        (HEAD + "[values]\nspec = []", "double brackets"),
+        (HEAD + "[[values]]\nop = 'add'", "rule 1: The rule needs a spec"),
+        (HEAD + "[[values]]\nspec = []\nscop = 'a'", 'Did you mean "scope"'),
+        (HEAD + "[[values]]\nspec = []\nat = 'output'", "needs the `scope`"),
+        (HEAD + "[[values]]\nspec = []\nphase = 'bwd'", "phase cannot be"),
+        (HEAD + "[[values]]\nspec = []\nsource = 'a.py'", "file.py:line"),
+        (HEAD + "[[values]]\nspec = []\nshape = [-1]", "shape lists sizes"),
+        (HEAD + "[[values]]\nspec = []\ncount = true", "count must be"),
+        ("x = " + "[" * 5000, "too deeply"),
+    ],
+)
+def test_slips_are_named(text, message):
+    with pytest.raises(tz.TenzrError, match=message):
+        tz.Plan.loads(text)
+
+
+def test_a_sharding_on_another_mesh_is_refused():
+    with pytest.raises(tz.TenzrError, match="on the mesh data=8"):
+        plan({"x": tz.NamedSharding(tz.Mesh([8], ["data"]), tz.P("data"))})
+
+
+SPECS = st.permutations(["data", "model", None, "?", ...]).flatmap(
+    lambda dims: st.integers(0, 5).map(lambda rank: tz.P(*dims[:rank]))
+)
+NAMES = st.text().map(escape)
+
+
+@given(
+    st.dictionaries(NAMES, SPECS | st.builds(tz.PathRule, like=NAMES, optional=st.booleans())),
+    st.lists(st.builds(tz.Rule, spec=SPECS, scope=NAMES, tag=st.text(), count=st.integers(0, 9))),
+)
+def test_plans_round_trip(args, values):
+    again = tz.Plan.loads(plan(args, values=values).dumps())
+    assert again.values == tuple(values)
+    assert list(again.args.items()) == list(plan(args).args.items())
+
+
+VALUES = st.sampled_from(
+    ["1", "-1", "1.5", "true", "''", "'data'", "[]", "[[]]", "[1]", "[[1]]", "{}", "{a=1}", "[{}]"]
+    + ["1979-05-27", "['...']", "'...'", "nan", "[1, [2]]", "['?', ['?']]"]
+)
+
+
+@settings(max_examples=1000)
+@given(st.integers(0, FULL.count("\n")), VALUES | st.text())
+def test_any_text_is_parsed_or_refused(line, value):
+    lines = FULL.split("\n")
+    lines[line] = f"{lines[line].partition('=')[0].strip('[]')} = {value}"
+    for text in ("\n".join(lines), value, f"{lines[line]}\n{HEAD}"):
+        with contextlib.suppress(tz.TenzrError):
+            assert tz.Plan.loads(text).dumps()
