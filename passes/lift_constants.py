@@ -8,6 +8,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from tenzr_mlir.ir.bindings import SsaValue, ir
+from tenzr_mlir.ir.builders import replace_with_call
 from tenzr_mlir.ir.calls import callees, is_public
 from tenzr_mlir.ir.ops import (
     nested_ops,
@@ -16,7 +17,7 @@ from tenzr_mlir.ir.ops import (
     update_signature,
 )
 from tenzr_mlir.ir.serialization import verify
-from tenzr_mlir.model.constants import contents, is_elided, read_values, weights
+from tenzr_mlir.model.constants import contents, is_elided, is_resource, read_values, weights
 from tenzr_mlir.model.graph import NESTED_COMPUTATIONS, Function, Graph, Node, Site
 from tenzr_mlir.model.signature import WRAPPED_MAIN
 
@@ -66,6 +67,8 @@ def _find(graph: Graph, min_bytes: int, taken: set[str]) -> list[_Weight]:
     for site in graph.root.sites():
         op, function = site.node.op, site.frame.function
         elided = is_elided(op)
+        if is_resource(op) and not elided:
+            continue  # its values cannot be read out, so lifting would lose them
         if (
             not (elided or any(weights([op], min_bytes)))
             or function in closed
@@ -137,14 +140,4 @@ def _add_arguments(function: Function, lifted: list[_Weight], trailing: int) -> 
 def _pass_on(call: ir.Operation, extra: list[SsaValue], trailing: int) -> None:
     operands = list(call.operands)
     operands[len(operands) - trailing : len(operands) - trailing] = extra
-    longer = ir.Operation.create(
-        call.name,
-        [result.type for result in call.results],
-        operands,
-        attributes={name: call.attributes[name] for name in call.attributes},
-        loc=call.location,
-        ip=ir.InsertionPoint(call),
-    )
-    for old, new in zip(call.results, longer.results, strict=True):
-        old.replace_all_uses_with(new)
-    call.erase()
+    replace_with_call(call, call.attributes["callee"], operands)

@@ -17,10 +17,18 @@ from tenzr_mlir.ir.ops import (
     signature_attributes,
 )
 from tenzr_mlir.model.graph import MANUAL
-from tenzr_mlir.model.shardings import RULE_RECORD, SHARDING, Meshes, shardings_of, unpack
+from tenzr_mlir.model.shardings import (
+    BRANCH_END,
+    RULE_RECORD,
+    SHARDING,
+    Meshes,
+    shardings_of,
+    unpack,
+)
 from tenzr_mlir.model.signature import WRAPPED_MAIN
+from tenzr_mlir.passes.collectives import require_whole_program
 from tenzr_mlir.passes.import_gspmd import import_gspmd
-from tenzr_mlir.passes.move_manual import check_single_program, move_manual_computations
+from tenzr_mlir.passes.move_manual import move_manual_computations
 from tenzr_mlir.sharding import Mesh
 from tenzr_mlir.sharding.mesh import describe_mesh, permutation, same_axes
 
@@ -28,7 +36,7 @@ from tenzr_mlir.sharding.mesh import describe_mesh, permutation, same_axes
 def normalize(module: ir.Operation, mesh: Mesh, replace: bool) -> None:
     """Leave only shardings that are on `mesh`; with `replace`, only those that cannot go."""
     check_calls(module)
-    check_single_program(module)
+    require_whole_program(module)
     import_gspmd(module, mesh, replace)
     annotated = _annotated_ops(module)
     meshes = Meshes(module)
@@ -47,7 +55,7 @@ def normalize(module: ir.Operation, mesh: Mesh, replace: bool) -> None:
         for sharding in shardings_of(op):
             if not (meshes.is_maximal(sharding) or (op.name == MANUAL and goes(sharding))):
                 _check_mesh(op, meshes.of(sharding), mesh, replace)
-    move_manual_computations(module, manual, meshes, mesh)
+    move_manual_computations(module, manual, mesh)
     used = {each.mesh_or_ref.value for op in remaining for each in shardings_of(op)}
     for symbol, declaration in meshes.ops.items():
         if symbol not in used and not same_axes(meshes.declared[symbol], mesh):
@@ -75,7 +83,7 @@ def _strip(op: ir.Operation, goes: Callable[[Any], bool]) -> bool:
                 if SHARDING in each and (are_copies or goes(unpack(each[SHARDING])[0])):
                     del each[SHARDING]
             set_signature_attributes(op, side, attributes)
-    elif all(map(goes, shardings_of(op))):
+    elif BRANCH_END in op.attributes or all(map(goes, shardings_of(op))):
         if op.name in (CONSTRAINT, "sdy.reshard"):
             bypass(op)
             return False

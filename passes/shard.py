@@ -9,6 +9,7 @@ from tenzr_mlir.model.model import Model
 from tenzr_mlir.model.propagated import propagated_signature
 from tenzr_mlir.model.shardings import PLAN_RECORD
 from tenzr_mlir.model.signature import Outline
+from tenzr_mlir.passes.align_branches import align_branches
 from tenzr_mlir.passes.annotate_signature import annotate_signature
 from tenzr_mlir.passes.base import Pass
 from tenzr_mlir.passes.declare_mesh import declare_mesh
@@ -41,12 +42,13 @@ def apply_plan(
     # Rules must see only the shardings that stay, so what goes is removed before deciding.
     with located(around.name):
         normalize(module, plan.mesh, replace=plan.existing == "replace")
-    symbol = declare_mesh(module, plan.mesh)
-    model = Model(module, outline)
+        symbol = declare_mesh(module, plan.mesh)
+        model = Model(module, outline)
     with located(file_of(plan)):
         decisions = decide(model, plan, around)
         resolution = decisions.resolution
         inject_constraints(model.graph, decisions.assignments, decisions.overridden, symbol)
+        align_branches(module, symbol)
         annotate_signature(module, model.signature, resolution, symbol)
         module.attributes[PLAN_RECORD] = ir.StringAttr.get(plan.dumps(), module.context)
         verify(module, "Shardy rejects the sharded module")

@@ -106,6 +106,11 @@ def _apply(program: Program, plan: Plan, is_vjp: bool = False) -> tuple[ir.Modul
             _, resolution = _apply(_vjp_of(program), vjp_plan(plan), is_vjp=True)
         return [rule.count for rule in resolution.rules]
 
+    if program._envelope:
+        from tenzr_mlir.model.container import check_effects
+
+        with located(program._name):
+            check_effects(program._envelope, plan.mesh.size)
     has_vjp = not is_vjp and program._envelope is not None and program._envelope.vjp is not None
     around = Surroundings(program._name, wins_in_vjp if has_vjp else None)
     module = program.to_module()

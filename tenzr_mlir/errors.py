@@ -28,6 +28,11 @@ def located(where: object) -> Iterator[None]:
         if where is not None:
             error.args = (f"{where}: {error}",)
         raise
+    except RuntimeError as error:
+        if not str(error).endswith("conversion error!"):
+            raise
+        # How MLIR's bindings report a string that they cannot decode.
+        raise TenzrError(f"{where or 'The module'} has a name that is not UTF-8.") from error
 
 
 def quote(text: object) -> str:

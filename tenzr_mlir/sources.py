@@ -1,6 +1,7 @@
 """Opening a model from whatever holds it. A file's kind comes from its content."""
 
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,12 @@ from tenzr_mlir.errors import TenzrError, located
 from tenzr_mlir.files import read_file
 from tenzr_mlir.ir.bindings import ir
 from tenzr_mlir.ir.ops import attribute_value
+from tenzr_mlir.ir.probe import probe
 from tenzr_mlir.ir.serialization import is_bytecode, read_module, to_bytecode, verify
 from tenzr_mlir.program import Program
 
 MAX_BYTES = 2**36
+_ESCAPED_BYTE = re.compile(r"\\[89A-Fa-f][0-9A-Fa-f]")  # it may not be part of any character
 
 
 def open_source(source: Any) -> Program:
@@ -53,7 +56,10 @@ def open_text(text: str, name: str | None = None) -> Program:
             "or use jax.export."
         )
     module = read_module(text)
-    return Program(to_bytecode(module.operation), name=name)
+    code = to_bytecode(module.operation)
+    if _ESCAPED_BYTE.search(text):
+        probe(code)
+    return Program(code, name=name)
 
 
 def _open_file(path: "str | os.PathLike[str]") -> Program:
@@ -69,6 +75,7 @@ def _open_file(path: "str | os.PathLike[str]") -> Program:
 
 def _open_bytes(data: bytes, name: str | None) -> Program:
     if is_bytecode(data):
+        probe(data)
         return Program(data, name=name)
     if b"\0" not in data[:64]:  # a flatbuffer starts with a small 32-bit offset
         try:
@@ -80,7 +87,8 @@ def _open_bytes(data: bytes, name: str | None) -> Program:
     from tenzr_mlir.model.container import deserialize
 
     envelope = deserialize(data)
-    return Program(bytes(envelope.template.mlir_module_serialized), envelope, name)
+    probe(code := bytes(envelope.template.mlir_module_serialized))
+    return Program(code, envelope, name)
 
 
 def _bytecode_of(module: ir.Operation) -> bytes:

@@ -65,7 +65,9 @@ def assert_close(actual, expected, tolerance=1e-5):
 
 def assert_layout(array, *spec, mesh=MESH):
     wanted = tz.NamedSharding(mesh, tz.P(*spec)).to_jax()
-    assert array.sharding.devices_indices_map(array.shape) == wanted.devices_indices_map(array.shape)
+    assert array.sharding.devices_indices_map(array.shape) == wanted.devices_indices_map(
+        array.shape
+    )
 
 
 def count_ops(program, kind="sdy.sharding_constraint"):

@@ -7,7 +7,8 @@ from typing import Any
 
 from tenzr_mlir.cli.terminal import Terminal
 from tenzr_mlir.errors import plural, quote, some
-from tenzr_mlir.model.constants import CONSTANT, LARGE
+from tenzr_mlir.ir.builders import CONSTANT
+from tenzr_mlir.model.constants import LARGE
 from tenzr_mlir.model.model import Value
 from tenzr_mlir.model.signature import Tensor
 from tenzr_mlir.model.types import describe_bytes, describe_type

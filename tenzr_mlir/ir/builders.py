@@ -1,10 +1,11 @@
-"""Building the `sdy` ops and attributes that several passes need."""
+"""Building the ops and attributes that several passes need."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from tenzr_mlir.ir.bindings import SsaValue, ir, sdy
 
+CONSTANT = "stablehlo.constant"
 CONSTRAINT = "sdy.sharding_constraint"
 
 
@@ -26,6 +27,34 @@ def add_constraint(
     return ir.Operation.create(
         CONSTRAINT, [value.type], [value], attributes=attributes, loc=location, ip=at
     )
+
+
+def add_zero(type: ir.Type, at: ir.InsertionPoint) -> SsaValue:
+    """A constant of an integer tensor type."""
+    tensor = ir.RankedTensorType(type)
+    zero = ir.DenseElementsAttr.get_splat(tensor, ir.IntegerAttr.get(tensor.element_type, 0))
+    location = ir.Location.unknown(type.context)
+    constant = ir.Operation.create(
+        CONSTANT, [type], attributes={"value": zero}, loc=location, ip=at
+    )
+    return constant.result
+
+
+def replace_with_call(op: ir.Operation, callee: ir.Attribute, operands: list[SsaValue]) -> None:
+    """Put a call with the same results in the op's place."""
+    is_call = op.name == "func.call"
+    kept = {name: op.attributes[name] for name in op.attributes if is_call or "." in name}
+    call = ir.Operation.create(
+        "func.call",
+        [result.type for result in op.results],
+        operands,
+        attributes={**kept, "callee": callee},
+        loc=op.location,
+        ip=ir.InsertionPoint(op),
+    )
+    for old, new in zip(op.results, call.results, strict=True):
+        old.replace_all_uses_with(new)
+    op.erase()
 
 
 def per_value(shardings: Sequence[Any], context: ir.Context) -> Any:

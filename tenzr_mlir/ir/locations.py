@@ -20,7 +20,7 @@ def name_of(location: ir.Location) -> str:
         )
         return "" if is_traceback else name_of(callee)
     if isinstance(location, ir.FusedLoc):
-        return next(filter(None, map(name_of, _parts(location))), "")
+        return next(filter(None, map(name_of, parts(location))), "")
     return ""
 
 
@@ -29,15 +29,16 @@ def source_lines(location: ir.Location) -> Iterator[tuple[str, int]]:
     pending = [location]
     while pending:
         location = pending.pop()
-        if isinstance(location, ir.NameLoc):
-            pending.append(location.child_loc)
-        elif isinstance(location, ir.CallSiteLoc):
-            pending += (location.caller, location.callee)
-        elif isinstance(location, ir.FusedLoc):
-            pending += reversed(_parts(location))
-        elif isinstance(location, ir.FileLineColLoc) and location.filename != "-":
+        if not isinstance(location, ir.FileLineColLoc):
+            pending += reversed(parts(location))
+        elif location.filename != "-":
             yield location.filename, location.start_line
 
 
-def _parts(location: ir.FusedLoc) -> list[ir.Location]:
-    return cast(list[ir.Location], location.locations)
+def parts(location: ir.Location) -> list[ir.Location]:
+    """The locations that this one is made of, innermost first."""
+    if isinstance(location, ir.NameLoc):
+        return [location.child_loc]
+    if isinstance(location, ir.CallSiteLoc):
+        return [location.callee, location.caller]
+    return cast(list[ir.Location], location.locations) if isinstance(location, ir.FusedLoc) else []

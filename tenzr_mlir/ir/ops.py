@@ -64,6 +64,10 @@ def blocks(op: ir.Operation) -> Iterator[ir.Block]:
         yield from region.blocks
 
 
+def terminator(block: ir.Block) -> ir.Operation:
+    return block.operations[-1].operation
+
+
 def signature_types(function: ir.Operation, side: Side) -> list[ir.Type]:
     signature = attribute_value(function, "function_type")
     return list(signature.inputs if side == "arg_attrs" else signature.results)
@@ -93,12 +97,13 @@ def update_signature(function: ir.Operation) -> None:
     """Make the function's type that of its body."""
     body = function.regions[0].blocks[0]
     inputs = [argument.type for argument in body.arguments]
-    results = [value.type for value in body.operations[-1].operands]
+    results = [value.type for value in terminator(body).operands]
     signature = ir.FunctionType.get(inputs, results, function.context)
     function.attributes["function_type"] = ir.TypeAttr.get(signature, function.context)
 
 
 def bypass(op: ir.Operation) -> None:
-    """Erase an op that only passes its operand on."""
-    op.results[0].replace_all_uses_with(op.operands[0])
+    """Erase an op that only passes its operands on."""
+    for result, operand in zip(op.results, op.operands, strict=True):
+        result.replace_all_uses_with(operand)
     op.erase()

@@ -5,14 +5,16 @@ from collections.abc import Mapping, Sequence
 from jaxlib import _jax
 
 from tenzr_mlir.ir.bindings import ir, passmanager, refusing
+from tenzr_mlir.ir.builders import add_zero, replace_with_call
 from tenzr_mlir.ir.calls import check_calls, entry_function
 from tenzr_mlir.ir.ops import (
+    attribute,
+    nested_ops,
     set_signature_attributes,
     signature_attributes,
-    signature_types,
     update_signature,
 )
-from tenzr_mlir.ir.serialization import copy_module, read_module, to_bytecode
+from tenzr_mlir.ir.serialization import copy_module, read_module, to_bytecode, to_portable
 
 
 def propagated(module: ir.Operation, shapes: Mapping[int, Sequence[int]]) -> ir.Module:
@@ -26,10 +28,21 @@ def propagated(module: ir.Operation, shapes: Mapping[int, Sequence[int]]) -> ir.
     entry.attributes["sym_name"] = ir.StringAttr.get("main", copy.context)  # Shardy's only entry
     if shapes:
         copy = _refined(copy, entry, shapes)
+    copy = _without_opaque_ops(copy)
     with copy.context, refusing(copy.context, "Shardy's propagation failed"):
         pipeline = passmanager.PassManager.parse("builtin.module(sdy-propagation-pipeline)")
         pipeline.run(copy.operation)
     return copy
+
+
+def _without_opaque_ops(module: ir.Module) -> ir.Module:
+    """CHLO ops and composites, such as erf, stop Shardy, though XLA shards through them."""
+    if any(op.name.startswith("chlo.") for op in nested_ops(module.operation)):
+        module = read_module(to_portable(module))  # now they are composites, or plain StableHLO
+    for op in nested_ops(module.operation):
+        if op.name == "stablehlo.composite":
+            replace_with_call(op, attribute(op, "decomposition"), list(op.operands))
+    return module
 
 
 def _refined(
@@ -45,10 +58,8 @@ def _refined(
             argument.replace_all_uses_except(convert.result, convert)
             argument.set_type(ir.RankedTensorType.get(list(shape), dynamic.element_type))
         if attributes and "jax.global_constant" in attributes[0]:  # which platform: the first
-            type = ir.RankedTensorType(signature_types(entry, "arg_attrs")[0])
-            zero = ir.DenseElementsAttr.get_splat(type, ir.IntegerAttr.get(type.element_type, 0))
-            constant = ir.Operation.create("stablehlo.constant", [type], attributes={"value": zero})
-            body.arguments[0].replace_all_uses_with(constant.result)
+            index = body.arguments[0]
+            index.replace_all_uses_with(add_zero(index.type, ir.InsertionPoint.current))
             body.erase_argument(0)
             set_signature_attributes(entry, "arg_attrs", attributes[1:])
         update_signature(entry)

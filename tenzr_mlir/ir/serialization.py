@@ -1,6 +1,8 @@
 """Modules to and from bytes: text, MLIR bytecode and StableHLO portable artifacts."""
 
 import io
+import re
+from itertools import accumulate
 from typing import cast
 
 from jaxlib import _jax
@@ -9,7 +11,9 @@ from tenzr_mlir.errors import TenzrError
 from tenzr_mlir.ir.bindings import ir, new_context, refusing, sdy_context, stablehlo
 from tenzr_mlir.ir.ops import top_level
 
+MAX_NESTING = 1000
 _BYTECODE_MAGIC = b"ML\xefR"
+_NOT_BRACKETS = re.compile(r"""(?:"(?:[^"\\\n]++|\\.)*+"?|//.*|->|[^][(){}<>"/-]++|[/-])++""")
 
 
 def is_bytecode(data: bytes) -> bool:
@@ -24,6 +28,8 @@ def is_portable(data: bytes) -> bool:
 def read_module(data: bytes | str, context: ir.Context | None = None) -> ir.Module:
     """Parse and verify a module, in a context of its own unless one is given."""
     context = new_context() if context is None else sdy_context(context)
+    if isinstance(data, str):
+        _check_nesting(data)
     problem = "is damaged, or was written by a newer StableHLO than jaxlib's"
     with refusing(context, "is not valid MLIR" if isinstance(data, str) else problem):
         if isinstance(data, str) or not is_portable(data):
@@ -66,6 +72,13 @@ def into_portable(module: ir.Module) -> bytes:
     """A portable artifact of a module that came from one. Faster, but it uses the module up."""
     with refusing(module.context, "cannot be written as a portable artifact"):
         return bytes(stablehlo.serialize_portable_artifact(module, _target_version(), True))
+
+
+def _check_nesting(text: str) -> None:
+    """MLIR's parser recurses at each bracket, and has no limit but the stack's."""
+    brackets = _NOT_BRACKETS.sub("", text)
+    if max(accumulate(1 if each in "([{<" else -1 for each in brackets), default=0) > MAX_NESTING:
+        raise TenzrError(f"nests brackets more than {MAX_NESTING:,} deep.")
 
 
 def _target_version() -> str:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from tenzr_mlir.ir.bindings import ir, refusing
+from tenzr_mlir.ir.builders import CONSTANT
 from tenzr_mlir.ir.ops import attribute, update_signature
 from tenzr_mlir.ir.serialization import to_bytecode
 from tenzr_mlir.model.types import TensorType, tensor_type
@@ -11,8 +12,8 @@ from tenzr_mlir.model.types import TensorType, tensor_type
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-CONSTANT = "stablehlo.constant"
 LARGE = 2**20
+_SMALL = 2**16
 
 
 def weights(
@@ -33,12 +34,25 @@ def contents(constant: ir.Operation) -> Any:
     return attribute(constant, "value")
 
 
+def is_resource(op: ir.Operation) -> bool:
+    """Whether it is a constant whose values lie outside the op, or nowhere."""
+    held = contents(op) if op.name == CONSTANT else None
+    try:
+        return held is not None and ir.DenseResourceElementsAttr(held) is not None
+    except ValueError:  # the bindings offer no test but the cast
+        return False
+
+
 def is_elided(op: ir.Operation) -> bool:
     """Whether it is a constant whose values were left out when the module was printed."""
-    if op.name != CONSTANT or not isinstance(held := contents(op), ir.DenseResourceElementsAttr):
+    type = tensor_type(op.results[0].type) if is_resource(op) else None
+    if type is None:
         return False
-    # The bindings have no getter for a resource's name.
-    return "__elided__" in str(held)
+    # The bindings cannot read a resource, but a module that uses one is written with its data.
+    alone = _module_returning(op)
+    if (type.nbytes or 0) > _SMALL:
+        return len(to_bytecode(alone.operation)) < (type.nbytes or 0)
+    return "dialect_resources" not in str(alone)
 
 
 def read_values(constant: ir.Operation) -> "NDArray[Any]":
@@ -54,6 +68,14 @@ def _evaluate(constant: ir.Operation) -> Any:
     """Have XLA return the constant, on a client of its own so that JAX stays unstarted."""
     from jaxlib import xla_client
 
+    module = _module_returning(constant)
+    client: Any = xla_client.make_cpu_client(num_devices=1)
+    with refusing(constant.context, "XLA cannot read a constant"):
+        code, options = to_bytecode(module.operation), xla_client.CompileOptions()
+        return client.compile_and_load(code, client.devices(), options).execute([])[0]
+
+
+def _module_returning(constant: ir.Operation) -> ir.Module:
     with constant.context, ir.Location.unknown():
         module = ir.Module.create()
         name: dict[str, ir.Attribute] = {"sym_name": ir.StringAttr.get("main")}
@@ -62,7 +84,4 @@ def _evaluate(constant: ir.Operation) -> Any:
         at = ir.InsertionPoint(ir.Block.create_at_start(main.regions[0]))
         ir.Operation.create("func.return", operands=[constant.clone(ip=at).result], ip=at)
         update_signature(main)
-    client: Any = xla_client.make_cpu_client(num_devices=1)
-    with refusing(constant.context, "XLA cannot read a constant"):
-        code, options = to_bytecode(module.operation), xla_client.CompileOptions()
-        return client.compile_and_load(code, client.devices(), options).execute([])[0]
+    return module

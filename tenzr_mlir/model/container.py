@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax._src import effects
 from jax._src.export import _export, serialization_generated
 from jax.export import Exported
 
@@ -72,15 +73,14 @@ def flat_envelope(name: str, arguments: Sequence[Tensor], results: Sequence[Tens
 def with_extra_parameter(envelope: Envelope, tensors: Sequence[Tensor]) -> Envelope:
     """With one more positional parameter: a dict of these tensors, sorted by path."""
     old: Any = envelope.template
-    positional, keywords = old.in_tree.children()
-    extra = jax.tree.structure(dict.fromkeys((tensor.path for tensor in tensors), 0))
-    at, count = positional.num_leaves, len(tensors)
+    args, kwargs = old.in_tree.unflatten(range(old.in_tree.num_leaves))
+    extra = dict.fromkeys((tensor.path for tensor in tensors), 0)
+    at, count = len(jax.tree.leaves(args)), len(tensors)
     kept = [index + count * (index >= at) for index in old.module_kept_var_idx]
-    tuple_of = jax.tree_util.treedef_tuple
     shardings = old._in_named_shardings
     template = dataclasses.replace(
         old,
-        in_tree=tuple_of([tuple_of([*positional.children(), extra]), keywords]),
+        in_tree=jax.tree.structure(((*args, extra), kwargs)),
         in_avals=(*old.in_avals[:at], *map(_aval, tensors), *old.in_avals[at:]),
         _in_named_shardings=(*shardings[:at], *[None] * count, *shardings[at:]),
         module_kept_var_idx=tuple(sorted([*kept, *range(at, at + count)])),
@@ -117,6 +117,12 @@ def rebuild(
         **_VERSION_FIELDS,
     )
     return rebuilt
+
+
+def check_effects(envelope: Envelope, devices: int) -> None:
+    ordered = envelope.template.ordered_effects
+    if devices > 1 and (tied := effects.shardable_ordered_effects.filter_not_in(ordered)):
+        raise TenzrError(f"JAX runs the ordered effect {tied[0]} on one device only.")
 
 
 def named_shardings(exported: Exported) -> tuple[Sequence[Any], Sequence[Any]]:

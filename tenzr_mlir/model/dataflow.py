@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tenzr_mlir.ir.bindings import SsaValue, ir
 from tenzr_mlir.ir.builders import CONSTRAINT
-from tenzr_mlir.ir.ops import attribute_value, blocks, signature_attributes
+from tenzr_mlir.ir.ops import attribute_value, blocks, signature_attributes, terminator
 from tenzr_mlir.model.graph import BRANCHES, CALL, NESTED_COMPUTATIONS, WHILE, Frame, Site
 from tenzr_mlir.model.scopes import Scope, Stage
 
@@ -182,7 +182,7 @@ def _targets(user: Site, operand: int) -> Iterator[Flow]:
             yield Flow(frame.caller.frame, frame.caller.node.op.results[operand])
     elif node.kind in _TERMINATORS and node.parent is not None:
         owner = node.parent
-        if owner.kind == WHILE and node.op != _terminator(owner.op.regions[1].blocks[0]):
+        if owner.kind == WHILE and node.op != terminator(owner.op.regions[1].blocks[0]):
             return  # the loop's condition
         yield Flow(frame, owner.op.results[operand])
         if owner.kind == WHILE:
@@ -207,15 +207,11 @@ def _sources(frame: Frame, value: SsaValue) -> Iterator[Flow]:
         yield Flow(frame, node.op.operands[position])
     elif node.kind == CALL:
         callee = frame.enter(node)
-        yield Flow(callee, _terminator(callee.function.body).operands[position])
+        yield Flow(callee, terminator(callee.function.body).operands[position])
     elif node.kind in CONDUITS:
         for block in list(blocks(node.op))[1 if node.kind == WHILE else 0 :]:
-            yield Flow(frame, _terminator(block).operands[position])
+            yield Flow(frame, terminator(block).operands[position])
 
 
 def _is_annotation(op: ir.Operation) -> bool:
     return attribute_value(op, "call_target_name") in ("Sharding", "LayoutConstraint")
-
-
-def _terminator(block: ir.Block) -> ir.Operation:
-    return block.operations[-1].operation

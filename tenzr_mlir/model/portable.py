@@ -2,23 +2,17 @@
 
 from typing import Any
 
-from tenzr_mlir.errors import TenzrError, plural, some, warn
+from tenzr_mlir.errors import some, warn
 from tenzr_mlir.ir.bindings import ir
+from tenzr_mlir.ir.builders import CONSTANT
 from tenzr_mlir.ir.ops import SIDES, nested_ops, set_signature_attributes, signature_attributes
 from tenzr_mlir.ir.serialization import to_portable
-from tenzr_mlir.model.constants import CONSTANT, is_elided
 
 
 def portable_bytes(module: ir.Module) -> bytes:
     """The artifact. The module loses the attributes that only their own compiler can read."""
-    ops = nested_ops(module.operation)
-    if elided := sum(map(is_elided, ops)):
-        raise TenzrError(
-            f"The module has {plural(elided, 'constant')} whose values were elided, so it cannot "
-            "run. `tenzr lift` turns them into arguments; or save it as .mlir."
-        )
     dropped: set[str] = set()
-    for op in ops:
+    for op in nested_ops(module.operation):
         if op.name == "func.func":
             for side in SIDES:
                 attributes = signature_attributes(op, side)

@@ -20,6 +20,7 @@ SHARDING = "sdy.sharding"
 GSPMD = "mhlo.sharding"
 PLAN_RECORD = "tenzr.plan"
 RULE_RECORD = "tenzr.rule"
+BRANCH_END = "tenzr.branch_end"
 DEVICES_RECORD = "tenzr.device_ids"
 """The mesh's own device ids: `sdy.mesh` holds only their ranks, and in an Exported not even so."""
 

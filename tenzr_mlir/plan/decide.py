@@ -6,6 +6,7 @@ from functools import cache
 from typing import NamedTuple
 
 from tenzr_mlir.errors import TenzrError, plural, quote
+from tenzr_mlir.ir.axis_names import PLAIN_AXIS_NAMES, is_portable_axis_name
 from tenzr_mlir.model.constants import LARGE, weights
 from tenzr_mlir.model.dataflow import constraints_on
 from tenzr_mlir.model.graph import Site
@@ -58,7 +59,7 @@ def decide(model: Model, plan: Plan, around: Surroundings) -> Decisions:
     rules = (*judge.paths(placer, "args"), *judge.paths(placer, "results"), *judge.values(won))
     judge.raise_problems()
     arguments, results = placer.settle()
-    notes = (*placer.notes, *judge.notes, *_baked_weights(model, plan))
+    notes = (*placer.notes, *judge.notes, *_baked_weights(model, plan), *_odd_axes(plan))
     values = tuple(win.constraint() for win in won)
     return Decisions(
         Resolution(plan.mesh, arguments, results, values, rules, notes),
@@ -79,6 +80,12 @@ def _baked_weights(model: Model, plan: Plan) -> Iterator[str]:
             f"({describe_bytes(sum(sizes))}): constants stay replicated. `tenzr lift`, or "
             "`lift_constants`, turns them into arguments that a plan can shard."
         )
+
+
+def _odd_axes(plan: Plan) -> Iterator[str]:
+    for name in plan.mesh.axis_names:
+        if not is_portable_axis_name(name):
+            yield f"Not every XLA can compile the axis name {quote(name)}. {PLAIN_AXIS_NAMES}"
 
 
 def _place(site: Site, position: int = 0) -> Place:

@@ -195,13 +195,6 @@ def _checked_mesh(given: object) -> Mesh:
         mesh = as_mesh(given)
         if mesh.empty:
             raise TenzrError("A plan's mesh needs an axis, such as data = 8.")
-        for name in mesh.axis_names:
-            # XLA passes meshes through escaped strings, and aborts on what needs escaping.
-            if not (name.isascii() and name.isprintable()) or set(name) & set('"\\'):
-                raise TenzrError(
-                    f"XLA cannot compile the axis name {quote(name)}. Use plain ASCII with no "
-                    "quotes or backslashes; a logical name in [axes] can be anything."
-                )
     return mesh
 
 

@@ -12,7 +12,7 @@ from tenzr_mlir.ir.ops import attribute_value
 from tenzr_mlir.model.dataflow import producer
 from tenzr_mlir.model.graph import Site
 from tenzr_mlir.model.model import Model, traceback
-from tenzr_mlir.model.shardings import PLAN_RECORD, RULE_RECORD, Meshes, shardings_of
+from tenzr_mlir.model.shardings import BRANCH_END, PLAN_RECORD, RULE_RECORD, Meshes, shardings_of
 from tenzr_mlir.model.signature import Slot
 from tenzr_mlir.plan.conditions import Candidate, short_op
 from tenzr_mlir.plan.constraining import wins
@@ -42,7 +42,7 @@ def read_back(model: Model) -> Plan:
         for site in model.graph.root.sites()
         if site.node.kind in (CONSTRAINT, "sdy.reshard") or not site.node.kind.startswith("sdy.")
         for position, sharding in enumerate(shardings_of(site.node.op))
-        if meshes.counts(meshes.of(sharding))
+        if meshes.counts(meshes.of(sharding)) and BRANCH_END not in site.node.op.attributes
     ]
     if (recorded := _recorded(model, [site for site, _, _ in found])) is not None:
         return recorded

@@ -4,22 +4,27 @@ from collections.abc import Sequence
 
 from jax.export import Exported
 
-from tenzr_mlir.errors import TenzrError, located
+from tenzr_mlir.errors import TenzrError, quote
+from tenzr_mlir.ir.axis_names import PLAIN_AXIS_NAMES, compiles_axis_name
 from tenzr_mlir.ir.bindings import ir
 from tenzr_mlir.ir.calls import entry_function
 from tenzr_mlir.ir.ops import SIDES, attribute_value, nested_ops, signature_types
 from tenzr_mlir.ir.serialization import is_portable, read_module
 from tenzr_mlir.model import container
+from tenzr_mlir.model.constants import is_resource
 from tenzr_mlir.model.container import Envelope
+from tenzr_mlir.model.graph import MANUAL
 from tenzr_mlir.model.portable import portable_bytes
 from tenzr_mlir.model.propagated import propagated_signature
-from tenzr_mlir.model.shardings import DEVICES_RECORD, Meshes, partition_count
+from tenzr_mlir.model.shardings import DEVICES_RECORD, Meshes, partition_count, shardings_of
 from tenzr_mlir.model.signature import Layout, Slot, Tensor, closed_spec
+from tenzr_mlir.passes.collectives import require_whole_program
 from tenzr_mlir.passes.declare_mesh import redeclare
 from tenzr_mlir.passes.import_gspmd import import_gspmd
-from tenzr_mlir.passes.move_manual import check_single_program
+from tenzr_mlir.passes.move_manual import move_manual_computations
 from tenzr_mlir.sharding import Mesh, PartitionSpec
-from tenzr_mlir.sharding.mesh import custom_order, permutation
+from tenzr_mlir.sharding.mesh import permutation
+from tenzr_mlir.sharding.named import ways
 from tenzr_mlir.sharding.spec import Dim, dims_of, is_open
 
 
@@ -41,15 +46,15 @@ def make_exported(code: bytes, envelope: Envelope | None, layout: Layout) -> Exp
         module = read_module(code)
         answer = propagated_signature(module.operation, envelope.outline, devices)
         inputs, outputs = _closed(inputs, answer.arguments), _closed(outputs, answer.results)
-    _check_for_jax(layout.arguments, inputs)
-    _check_for_jax(layout.results, outputs)
+    if mesh is not None:
+        _check_for_jax(mesh, [*layout.arguments, *layout.results], [*inputs, *outputs])
     return container.rebuild(envelope, code, mesh, devices, inputs, outputs)
 
 
 def _prepare(module: ir.Operation) -> None:
-    check_single_program(module)
+    require_whole_program(module)
     import_gspmd(module)
-    _check_no_callbacks(module)
+    _check_runnable(module)
     _leave_device_order_to_jax(module)
     entry_function(module).attributes["sym_name"] = ir.StringAttr.get("main", module.context)
 
@@ -68,11 +73,23 @@ def _closed(
     ]
 
 
-def _check_for_jax(tensors: Sequence[Tensor], specs: Sequence[PartitionSpec | None]) -> None:
-    for spec, tensor in dict(zip(specs, tensors, strict=True)).items():
-        if spec is not None:
-            with located(f"{tensor.path} needs a spec of whole axes"):
-                spec.to_jax()
+def _check_for_jax(mesh: Mesh, tensors: list[Tensor], specs: list[PartitionSpec | None]) -> None:
+    for name in mesh.axis_names:
+        if not compiles_axis_name(name):
+            raise TenzrError(
+                f"This XLA cannot compile the axis name {quote(name)}. {PLAIN_AXIS_NAMES}"
+            )
+    for tensor, spec in zip(tensors, specs, strict=True):
+        for size, dim in zip(tensor.shape, dims_of(spec), strict=True) if spec else ():
+            if not all(isinstance(axis, str) for axis in dim.axes):
+                problem = "JAX has no sub-axes in a signature"
+            elif isinstance(size, int) and size % ways(mesh, dim):
+                problem = f"that does not divide its size {size}, as JAX requires"
+            else:
+                continue
+            raise TenzrError(
+                f"{tensor.path} is {spec!r}, and {problem}. Give it a spec in the plan."
+            )
 
 
 def _leave_device_order_to_jax(module: ir.Operation) -> None:
@@ -80,15 +97,23 @@ def _leave_device_order_to_jax(module: ir.Operation) -> None:
     meshes = Meshes(module)
     for symbol, mesh in meshes.declared.items():
         if permutation(mesh):
-            if any(op.name == "sdy.manual_computation" for op in nested_ops(module)):
-                raise TenzrError("An Exported cannot hold a manual computation on a permuted mesh.")
-            ids = ir.DenseI64ArrayAttr.get(custom_order(mesh) or [], module.context)
-            module.attributes[DEVICES_RECORD] = ids
-            redeclare(meshes.ops[symbol], Mesh(mesh.shape, mesh.axis_names))
+            in_order = Mesh(mesh.shape, mesh.axis_names)
+            manual = [op for op in nested_ops(module) if op.name == MANUAL and shardings_of(op)]
+            move_manual_computations(module, manual, in_order)
+            redeclare(meshes.ops[symbol], in_order)
+            module.attributes[DEVICES_RECORD] = ir.DenseI64ArrayAttr.get(
+                mesh.devices, module.context
+            )
 
 
-def _check_no_callbacks(module: ir.Operation) -> None:
+def _check_runnable(module: ir.Operation) -> None:
     for op in nested_ops(module):
+        if is_resource(op):
+            raise TenzrError(
+                "The module has constants that are elided or kept as dense_resource, which XLA "
+                "cannot compile. `tenzr lift` turns elided ones into arguments; .mlir and .mlirbc "
+                "keep both as they are."
+            )
         target = str(attribute_value(op, "call_target_name"))
         if target.startswith(("xla_python_", "xla_ffi_python_", "xla_ffi_partitioned_python_")):
             raise TenzrError(

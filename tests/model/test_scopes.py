@@ -31,8 +31,6 @@ def test_names(name, scope, stage):
     assert ("/".join(stack.scope), stack.stage.value) == (scope, stage)
 
 
-
-
 WRAPPERS = {
     "remat": jax.checkpoint,
     "jit": jax.jit,
@@ -48,7 +46,9 @@ OUTERMOST = {
 }
 
 
-@pytest.mark.parametrize(("inner", "outer"), list(itertools.product(WRAPPERS, WRAPPERS | OUTERMOST)))
+@pytest.mark.parametrize(
+    ("inner", "outer"), list(itertools.product(WRAPPERS, WRAPPERS | OUTERMOST))
+)
 def test_scope_and_phase_survive_every_nesting(inner, outer):
     def layer(x, w):
         with jax.named_scope("up"):

@@ -9,6 +9,7 @@ from support import (
     MESH,
     assert_close,
     assert_layout,
+    compile_raw,
     count_ops,
     export,
     mlp,
@@ -86,7 +87,11 @@ def test_another_device_order_needs_replace():
 
 
 @pytest.mark.parametrize(
-    ("target", "rule"), [(plan({"w": [None, "model"]}), "data"), (tz.Plan(FOUR, {"x": ["x"]}, existing="replace"), "x")]
+    ("target", "rule"),
+    [
+        (plan({"w": [None, "model"]}), "data"),
+        (tz.Plan(FOUR, {"x": ["x"]}, existing="replace"), "x"),
+    ],
 )
 def test_explicit_axis_types(target, rule):
     explicit = (jax.sharding.AxisType.Explicit,) * 2
@@ -108,6 +113,18 @@ def manual_export(body, out=("model",), mesh=MESH, **options):
 
 def psum(x):
     return jax.lax.psum(jnp.sin(x), "model")
+
+
+def collectives(x):
+    size = jax.lax.axis_size("model")
+    shifted = jax.lax.ppermute(x, "model", [(i, (i + 1) % size) for i in range(size)])
+    gathered = jax.lax.all_gather(shifted, "model", tiled=True)
+    mixed = jax.lax.all_to_all(x, "model", 1, 1, tiled=True)
+    return jax.lax.psum_scatter(gathered, "model", tiled=True) + mixed + psum(x)
+
+
+def numbered(x):
+    return collectives(x) + jax.lax.axis_index("model")
 
 
 SUMMED = jnp.cos(jnp.sin(X).reshape(4, 2, 8).sum(0))
@@ -133,22 +150,44 @@ def test_a_manual_axis_is_refused_also_in_a_callee():
         tz.Mesh([2, 4], ["data", "model"], [3, 1, 2, 0, 7, 5, 4, 6]),
     ],
 )
-def test_a_manual_computation_moves_with_its_axes(mesh):
-    exported = manual_export(psum, (), axis_names={"model"})
-    moved = tz.shard(exported, tz.Plan(mesh, {"x": ["model"]}, existing="replace"))
-    assert_close(moved(X), SUMMED)
-    assert_close(tz.loads(moved.to_text())(X), SUMMED)
+@pytest.mark.parametrize("manual", [{"model"}, {"data", "model"}])
+def test_a_manual_computation_moves_with_its_axes(mesh, manual):
+    exported = manual_export(collectives, axis_names=manual)
+    rules = tz.Plan(mesh, {"x": ["model"]}, existing="replace")
+    moved, expected = tz.shard(exported, rules), tz.load(exported)(X)
+    for program in (moved, tz.loads(moved.to_text()), tz.shard(moved.to_exported(), rules)):
+        assert_close(program(X), expected)
+        assert_layout(program(X), "model", mesh=mesh)
+    placed = jax.device_put(X, tz.NamedSharding(mesh, tz.P("model")).to_jax())
+    (pieces,) = (
+        compile_raw(moved, mesh.size)
+        .execute_sharded([in_id_order(placed)])
+        .disassemble_into_single_device_arrays()
+    )
+    for id, piece in enumerate(pieces):
+        row = 2 * mesh.device_coords(id)[mesh.axis_index("model")]
+        assert_close(piece, expected[row : row + 2])
+
+
+def in_id_order(array):
+    """The same pieces, as a consumer that knows no mesh hands them to XLA."""
+    pieces = sorted(array.addressable_shards, key=lambda piece: piece.device.id)
+    sharding = on(tz.Mesh([len(pieces)], ["all"]), "all")
+    shape = (2 * len(pieces), 8)
+    return jax.make_array_from_single_device_arrays(shape, sharding, [each.data for each in pieces])
 
 
 def test_a_manual_computation_that_cannot_move_is_named():
     with pytest.raises(tz.TenzrError, match=r"ring/shard_map.* cannot move .* model=4"):
         tz.shard(manual_export(psum, ()), tz.Plan({"data": 2, "model": 2}, existing="replace"))
+    with pytest.raises(tz.TenzrError, match="cannot move .* axis_index"):
+        tz.shard(manual_export(numbered), tz.Plan({"model": 4}, existing="replace"))
 
 
 def test_a_shard_map_on_one_device():
     single = tz.Mesh([1], ["model"])
-    sharded = tz.shard(manual_export(psum, (), single), plan({"x": ["data"]}))
-    assert_close(sharded(X), jnp.cos(jnp.sin(X)))
+    sharded = tz.shard(manual_export(numbered, mesh=single), plan({"x": ["data"]}))
+    assert_close(sharded(X), jnp.cos(2 * X + jnp.sin(X)))
     assert_layout(sharded(X), "data")
 
 

@@ -53,7 +53,7 @@ def test_sub_axes_are_kept_in_the_module_and_refused_for_jax():
     sharded = tz.shard(tz.loads(GSPMD), tz.Plan({"all": 8}))
     assert '[{"all":(1)2}, {}]' in sharded.to_text()
     assert RESULT in sharded.to_gspmd().to_text()
-    with pytest.raises(tz.TenzrError, match="x needs a spec of whole axes: JAX has no sub-axes"):
+    with pytest.raises(tz.TenzrError, match="x is .* JAX has no sub-axes"):
         sharded.to_exported()
 
 

@@ -35,8 +35,10 @@ def test_constants_in_callees_and_loops_with_keywords_and_symbols():
     batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 8"), jnp.float32)
     lifted, weights = tz.lift_constants(export(model, X, batch, scale=normal(8)), min_bytes=256)
     assert len(weights) == 12
-    assert [each.path for each in lifted.arguments] == ["#0", "x", *weights, "scale"]
-    assert not any(value.op.endswith("constant") and value.shape == (8, 8) for value in lifted.values)
+    assert [each.path for each in lifted.arguments] == ["unused", "x", *weights, "scale"]
+    assert not any(
+        value.op.endswith("constant") and value.shape == (8, 8) for value in lifted.values
+    )
     sharded = tz.shard(lifted, plan({"constants/*": ["model"]}))
     x = normal(6, 8)
     assert_close(sharded(X, x, weights, scale=normal(8)), model(X, x, scale=normal(8)))
@@ -66,10 +68,21 @@ def test_elided_weights_become_arguments():
     }""")
     sharded = tz.shard(program, plan({"#0": ["model"]}))
     assert sharded.to_text().count("__elided__") == 2
-    with pytest.raises(tz.TenzrError, match="2 constants whose values were elided"):
+    with pytest.raises(tz.TenzrError, match="elided.*tenzr lift"):
         sharded.to_exported()
     with pytest.warns(tz.TenzrWarning, match="no values: constants/0, constants/1"):
         lifted, weights = tz.lift_constants(sharded)
     assert weights == {}
     x = normal(8)
     assert_close(lifted(x, x + 1, x + 2), (x + x + 1) * (x + 2))
+
+
+def test_a_resource_that_has_its_values_is_never_lost():
+    program = tz.loads("""func.func @main() -> (tensor<2xf32>, tensor<2xf32>) {
+      %0 = stablehlo.constant dense_resource<here> : tensor<2xf32>
+      %1 = stablehlo.constant dense_resource<stripped> : tensor<2xf32>
+      return %0, %1 : tensor<2xf32>, tensor<2xf32>
+    } {-# dialect_resources: { builtin: { here: "0x040000000000803F00000040" } } #-}""")
+    with pytest.warns(tz.TenzrWarning, match="1 elided constant"):
+        lifted, _ = tz.lift_constants(program, min_bytes=1)
+    assert len(lifted.arguments) == 1 and "0000803F00000040" in lifted.to_text()

@@ -119,6 +119,16 @@ def test_loops_and_branches():
     assert_layout(result, "data", "model")
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_branches_may_end_in_different_constraints(wrap):
+    exported = export(lambda x: jax.lax.cond(x.sum() > 0, wrap(jnp.tanh), jnp.cos, x), normal(4, 8))
+    rules = plan(values=[tz.Rule(op="tanh", spec=["data"]), tz.Rule(op="cosine", spec=["model"])])
+    sharded = tz.shard(exported, rules)
+    assert_close(sharded(normal(4, 8)), exported.call(normal(4, 8)))
+    assert tz.shard(sharded, rules).to_bytes() == sharded.to_bytes()
+    assert tz.extract_plan(sharded).values == rules.values
+
+
 def test_an_operand_can_take_a_chain_of_constraints():
     module = tz.load(export(lambda x: x * x, normal(4, 8))).to_module()
     symbol = declare_mesh(module.operation, MESH)
@@ -135,7 +145,9 @@ def test_an_operand_can_take_a_chain_of_constraints():
 def test_a_second_application_changes_no_byte(tmp_path, existing, devices, suffix):
     rules = [HIDDEN, tz.Rule(scope="block_0/up", at="output", spec=["data", "?"])]
     mesh = tz.Mesh(MESH.shape, MESH.axis_names, devices)
-    again = tz.Plan(mesh, {"**/up": [None, "model"]}, {}, rules, existing=existing, unmatched="propagate")
+    again = tz.Plan(
+        mesh, {"**/up": [None, "model"]}, {}, rules, existing=existing, unmatched="propagate"
+    )
     first, second = tmp_path / f"first{suffix}", tmp_path / f"second{suffix}"
     tz.shard(mlp_export(), again).save(first)
     tz.shard(first, again).save(second)

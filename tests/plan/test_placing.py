@@ -41,7 +41,11 @@ def test_the_first_matching_rule_wins():
         "params/1/up": P(None, "model"),
         "x": P("?", None),
     }
-    assert [rule.matches for rule in resolution.rules] == [("params/0/up",), ("params/1/up",), ("x",)]
+    assert [rule.matches for rule in resolution.rules] == [
+        ("params/0/up",),
+        ("params/1/up",),
+        ("x",),
+    ]
     assert [each.bytes_per_device for each in resolution.arguments] == [512, 256, 512, 128, 128]
     assert json.loads(json.dumps(resolution.to_dict()))["arguments"][3]["rule"] == "**/up"
 

@@ -68,7 +68,6 @@ def test_other_encodings_are_named(tmp_path, encoding):
         (HEAD + "[arg]", 'Did you mean "args"'),
         (HEAD + "x = 0", 'size of axis "x"'),
         (HEAD + "x = '2'", 'size of axis "x"'),
-        (HEAD + '"é" = 2', "plain ASCII"),
         (HEAD + "[axes]\nb = 'dta'", 'Did you mean "data"'),
         (HEAD + "[axes]\ndata = 'model'", "already an axis"),
         (HEAD + "[axes]\nb = 'data'\n[args]\nx = ['b', 'data']", "twice"),
@@ -122,8 +121,7 @@ def test_plans_round_trip(args, values):
 
 
 VALUES = st.sampled_from(
-    ["1", "-1", "1.5", "true", "''", "'data'", "[]", "[[]]", "[1]", "[[1]]", "{}", "{a=1}", "[{}]"]
-    + ["1979-05-27", "['...']", "'...'", "nan", "[1, [2]]", "['?', ['?']]"]
+    ["1", "-1", "1.5", "nan", "true", "1979-05-27", "''", "'data'", "'...'", "[]", "[[]]", "[1]", "[[1]]", "[1,[2]]", "['...']", "['?',['?']]", "{}", "{a=1}", "[{}]"]
 )
 
 

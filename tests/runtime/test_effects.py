@@ -51,7 +51,9 @@ def export_with(effect):
 
 @pytest.mark.parametrize("effect", [Shardable(), Unordered()])
 def test_effects_that_can_be_sharded(effect):
-    rules = plan({"#0": ["model"]}, values=[tz.Rule(op="sine", spec=["data"])], unmatched="propagate")
+    rules = plan(
+        {"#0": ["model"]}, values=[tz.Rule(op="sine", spec=["data"])], unmatched="propagate"
+    )
     program = tz.load(tz.shard(export_with(effect), rules).to_exported().serialize())
     assert [each.path for each in (*program.arguments, *program.results)] == ["x", "result"]
     assert_close(program(X), jnp.sin(X))

@@ -46,7 +46,15 @@ def test_one_artifact_runs_at_several_batch_sizes(platforms, unmatched):
     params, _ = mlp_inputs()
     exported = jax.export.export(jax.jit(model), platforms=platforms)(params, symbolic("2*b, 8"))
     rules = {"**/up": [None, "model"], "x": ["data", "?"]}
-    program = stored(exported, plan(rules, {}, [HIDDEN, tz.Rule(spec=["?"], shape=["*"], optional=True)], unmatched=unmatched))
+    program = stored(
+        exported,
+        plan(
+            rules,
+            {},
+            [HIDDEN, tz.Rule(spec=["?"], shape=["*"], optional=True)],
+            unmatched=unmatched,
+        ),
+    )
     assert program.arguments[-1].shape == ("2*b", 8)
     for batch in (2, 6):
         result = program(params, normal(batch, 8))
@@ -59,7 +67,10 @@ def test_several_platforms_with_static_shapes():
         return jax.lax.platform_dependent(x, cpu=jnp.sin, default=jnp.cos)
 
     exported = jax.export.export(jax.jit(model), platforms=["cuda", "cpu"])(X)
-    program = stored(exported, plan({"#0": ["model"]}, {"*": ["?"]}, [tz.Rule(spec=[...], shape=[], optional=True)]))
+    program = stored(
+        exported,
+        plan({"#0": ["model"]}, {"*": ["?"]}, [tz.Rule(spec=[...], shape=[], optional=True)]),
+    )
     assert program.to_exported().platforms == ("cuda", "cpu")
     assert_close(program(X), jnp.sin(X))
     assert_layout(program(X), "model")
@@ -88,7 +99,9 @@ def test_types_scalars_and_empty_tensors(dtype, as_text):
     inputs = [jnp.asarray(each, dtype) for each in (np.eye(8), 1, np.zeros((0, 8)))]
     source = export(model, *inputs)
     source = tz.loads(tz.load(source).to_text()) if as_text else source
-    rules = plan({"{x,empty}": ["data", "model"], "*": []}, {"*/{0,2}": ["model"]}, unmatched="propagate")
+    rules = plan(
+        {"{x,empty}": ["data", "model"], "*": []}, {"*/{0,2}": ["model"]}, unmatched="propagate"
+    )
     results = stored(source, rules)(*inputs)
     assert_close(results, model(*inputs))
     assert_layout(results[0], "model")
@@ -111,7 +124,9 @@ def test_donation():
     assert "input_output_alias" in compile_raw(sharded, 8).hlo_modules()[0].to_string()
     assert_layout(sharded(X, normal(4))[0], None, "model")
     assert_close(sharded(X, normal(4)), step(X, normal(4)))
-    assert tz.shard(exported, plan({}, {"result/0": ["data"]})).arguments[0].spec == tz.P("data", None)
+    assert tz.shard(exported, plan({}, {"result/0": ["data"]})).arguments[0].spec == tz.P(
+        "data", None
+    )
     with pytest.raises(tz.TenzrError, match="buffer of the donated argument state"):
         tz.shard(exported, plan({"state": ["model"]}, {"result/0": ["data"]}))
 

@@ -43,11 +43,13 @@ def test_linen_train_state_with_optax():
         "x": ["data"],
     }
     rule = tz.Rule(scope="**/up", op="dot_general", spec=["data", "model"], count=2)
-    sharded = tz.shard(export(step, state, X), plan(args, {"result/**": {"like": "state/**"}}, [rule]))
+    sharded = tz.shard(
+        export(step, state, X), plan(args, {"result/**": {"like": "state/**"}}, [rule])
+    )
     after = sharded(state, X)
     assert_close(after, jax.jit(step)(state, X))
     assert_layout(after.opt_state[0].nu["params"]["layers"]["up"]["kernel"], None, None, "model")
-    with pytest.raises(tz.TenzrError, match="unregistered type .*TrainState"):
+    with pytest.raises(tz.TenzrError, match="unregistered type .*ScaleByAdamState"):
         sharded.save("never_written.jaxexport")
 
 
@@ -63,7 +65,9 @@ def test_nnx_values_are_found_by_the_weights_they_consume():
     graph, state = nnx.split(model)
     rule = tz.Rule(op="dot_general", consumes="**/up/kernel/**", spec=["data", "model"], count=1)
     exported = export(lambda state, x: nnx.merge(graph, state)(x), state, X)
-    result = tz.shard(exported, plan({"state/up/kernel/**": [None, "model"]}, values=[rule]))(state, X)
+    result = tz.shard(exported, plan({"state/up/kernel/**": [None, "model"]}, values=[rule]))(
+        state, X
+    )
     assert_close(result, model(X))
     assert_layout(result, "data")
 

@@ -14,7 +14,11 @@ def inputs_for(program):
 
     def one(tensor):
         is_float = "f" in tensor.dtype
-        values = random.normal(0, 0.05, tensor.shape) if is_float else random.integers(2, size=tensor.shape)
+        values = (
+            random.normal(0, 0.05, tensor.shape)
+            if is_float
+            else random.integers(2, size=tensor.shape)
+        )
         return np.asarray(values, jnp.dtype(NUMPY_DTYPES[tensor.dtype]))
 
     return [one(tensor) for tensor in program.arguments]
@@ -22,8 +26,14 @@ def inputs_for(program):
 
 def test_chess(public_models):
     program = tz.load(public_models / "searchless_chess_9m.mlir.bc")
-    rule = tz.Rule(scope="**/multi_head_dot_product_attention*/linear", op="dot_general", spec=["?", "?", "model"])
-    sharded = tz.shard(program, plan({"params/**/linear*/w": [None, "model"]}, {"*": [..., "model"]}, [rule]))
+    rule = tz.Rule(
+        scope="**/multi_head_dot_product_attention*/linear",
+        op="dot_general",
+        spec=["?", "?", "model"],
+    )
+    sharded = tz.shard(
+        program, plan({"params/**/linear*/w": [None, "model"]}, {"*": [..., "model"]}, [rule])
+    )
     inputs = inputs_for(program)
     assert count_ops(sharded) == 8
     assert_close(sharded(*inputs), program(*inputs), tolerance=1e-4)
@@ -34,8 +44,12 @@ def test_chess(public_models):
 def test_bert(public_models):
     program = tz.load(public_models / "pt_bert.mlir.bc")
     wide = [each.path for each in program.arguments if each.shape == (3072, 768)]
-    rules = [tz.Rule(op="dot_general", consumes=path, spec=[..., "model"], count=1) for path in wide]
-    sharded = tz.shard(program, plan(dict.fromkeys(wide, ("model",)), {"#0": [..., "model"]}, rules))
+    rules = [
+        tz.Rule(op="dot_general", consumes=path, spec=[..., "model"], count=1) for path in wide
+    ]
+    sharded = tz.shard(
+        program, plan(dict.fromkeys(wide, ("model",)), {"#0": [..., "model"]}, rules)
+    )
     inputs = inputs_for(program)
     results = sharded(*inputs)
     assert len(wide) == 12
@@ -50,7 +64,9 @@ def test_the_authors_plan_carries_over_to_the_unsharded_twin(public_models, name
     for source in (manual, public_models / f"{name}_auto.mlir"):
         sharded = tz.shard(source, read)
         assert [each.spec for each in sharded.arguments] == [each.spec for each in manual.arguments]
-        assert list(compile_raw(sharded, 8).get_parameter_shardings()[0].tile_assignment_dimensions) == [1, 8]
+        assert list(
+            compile_raw(sharded, 8).get_parameter_shardings()[0].tile_assignment_dimensions
+        ) == [1, 8]
         assert sharded.to_exported().nr_devices == 8
 
 

@@ -61,7 +61,9 @@ def test_equal_to_jax_own(sharding):
     abstract = jax.sharding.AbstractMesh(tuple(mesh.shape), tuple(mesh.axis_names))
     permuted = mesh.devices != sorted(mesh.devices)
     theirs = jax.sharding.NamedSharding(
-        abstract, sharding.spec.to_jax(), _logical_device_ids=tuple(mesh.devices) if permuted else None
+        abstract,
+        sharding.spec.to_jax(),
+        _logical_device_ids=tuple(mesh.devices) if permuted else None,
     )._to_xla_hlo_sharding(rank)
     ours = HloSharding.from_string(gspmd(sharding))
     assert tile_of_each_device(ours) == tile_of_each_device(theirs)

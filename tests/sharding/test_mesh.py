@@ -12,7 +12,11 @@ import tenzr_mlir as tz
 
 
 def test_properties():
-    assert (MESH.devices, MESH.axis_names, MESH.shape) == (list(range(8)), ["data", "model"], [2, 4])
+    assert (MESH.devices, MESH.axis_names, MESH.shape) == (
+        list(range(8)),
+        ["data", "model"],
+        [2, 4],
+    )
     assert (MESH.num_devices, MESH.size, MESH.ndim, MESH.empty) == (8, 8, 2, False)
     assert (MESH.axis_size("model"), MESH.axis_index("model"), MESH.axis_index("x")) == (4, 1, -1)
     assert MESH.has_axis("data") and not MESH.has_axis("x")

@@ -1,0 +1,49 @@
+"""Letting the branches of a conditional end in different constraints.
+
+XLA's verifier wants one sharding on all the branches' last instructions. Where they differ,
+each branch gets a further constraint that is entirely open.
+"""
+
+from typing import Any
+
+from tenzr_mlir.ir.bindings import SsaValue, ir
+from tenzr_mlir.ir.builders import CONSTRAINT, add_constraint
+from tenzr_mlir.ir.ops import attribute, attribute_value, blocks, nested_ops, terminator, top_level
+from tenzr_mlir.model.graph import BRANCHES, CALL
+from tenzr_mlir.model.shardings import BRANCH_END
+from tenzr_mlir.sharding import UNCONSTRAINED, PartitionSpec
+from tenzr_mlir.sharding.named import sharding_attribute
+
+
+def align_branches(module: ir.Operation, mesh_symbol: str) -> None:
+    functions = top_level(module, "func.func")
+    for op in nested_ops(module):
+        # Several results are returned as a tuple, which has no sharding to compare.
+        if op.name not in BRANCHES or len(op.results) != 1:
+            continue
+        returns = [terminator(block) for block in blocks(op)]
+        if len({_last_sharding(each.operands[0], functions) for each in returns} - {None}) < 2:
+            continue
+        spec = PartitionSpec(*[UNCONSTRAINED] * ir.RankedTensorType(op.results[0].type).rank)
+        sharding = sharding_attribute(spec, mesh_symbol, op.context)
+        for each in returns:
+            end = add_constraint(each.operands[0], sharding, op.location, ir.InsertionPoint(each))
+            end.attributes[BRANCH_END] = ir.UnitAttr.get(op.context)
+            each.operands[0] = end.result
+
+
+def _last_sharding(value: SsaValue, functions: dict[str, ir.Operation]) -> Any:
+    """That of the constraint which gives the value once calls are inlined, or None."""
+    callers: list[ir.Operation] = []
+    while True:
+        if isinstance(value, ir.OpResult):
+            op = value.owner.operation
+            if op.name != CALL:
+                return attribute(op, "sharding") if op.name == CONSTRAINT else None
+            callers.append(op)
+            body = next(blocks(functions[attribute_value(op, "callee")]))
+            value = terminator(body).operands[value.result_number]
+        elif callers:
+            value = callers.pop().operands[ir.BlockArgument(value).arg_number]
+        else:
+            return None

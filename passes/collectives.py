@@ -1,0 +1,60 @@
+"""Ops that speak of single devices. Outside a manual computation, they cannot be sharded."""
+
+from tenzr_mlir.errors import TenzrError
+from tenzr_mlir.ir.bindings import ir
+from tenzr_mlir.ir.builders import add_zero
+from tenzr_mlir.ir.ops import attribute, attribute_value, bypass, nested_ops
+from tenzr_mlir.model.graph import MANUAL
+from tenzr_mlir.model.shardings import replica_count
+
+DEVICE_IDS = ("stablehlo.partition_id", "stablehlo.replica_id")
+DEVICE_LISTS = {
+    "stablehlo.all_gather": "replica_groups",
+    "stablehlo.all_reduce": "replica_groups",
+    "stablehlo.all_to_all": "replica_groups",
+    "stablehlo.collective_broadcast": "replica_groups",
+    "stablehlo.collective_permute": "source_target_pairs",
+    "stablehlo.reduce_scatter": "replica_groups",
+}
+"""Each collective's attribute that lists devices, in rows."""
+
+
+def require_whole_program(module: ir.Operation) -> None:
+    """Refuse a module that is one device's share of a computation.
+
+    A `shard_map` over one device leaves collectives that do nothing. Those are removed.
+    """
+    if (replicas := replica_count(module)) > 1:
+        raise TenzrError(
+            f"The module runs as {replicas} replicas (pmap), which cannot be sharded further. "
+            "Export the function under jax.jit."
+        )
+    ops = [op for op in nested_ops(module) if op.name in _OF_INTEREST]
+    if any(op.name == MANUAL for op in ops):
+        return
+    on_one_device = attribute_value(module, "mhlo.num_partitions") == 1
+    for op in ops:
+        if op.name in DEVICE_IDS and on_one_device:
+            op.results[0].replace_all_uses_with(add_zero(op.results[0].type, ir.InsertionPoint(op)))
+            op.erase()
+        elif op.name in DEVICE_LISTS and _does_nothing(op, on_one_device):
+            bypass(op)
+        else:
+            raise TenzrError(
+                f"The module is already partitioned, or runs as replicas: it has {op.name} "
+                "outside any manual computation."
+            )
+
+
+_OF_INTEREST = frozenset((MANUAL, *DEVICE_IDS, *DEVICE_LISTS))
+
+
+def _does_nothing(op: ir.Operation, on_one_device: bool) -> bool:
+    devices = attribute(op, DEVICE_LISTS[op.name])
+    if not isinstance(devices, ir.DenseIntElementsAttr):
+        return False
+    if [each.type for each in op.operands] != [each.type for each in op.results]:
+        return False
+    if op.name == "stablehlo.collective_permute":
+        return on_one_device and len(devices) == 2
+    return ir.ShapedType(devices.type).shape[1:] == [1]

@@ -1,0 +1,156 @@
+import json
+from collections import namedtuple
+
+import jax
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+from support import (
+    HIDDEN,
+    MEGATRON,
+    TESTDATA,
+    assert_close,
+    export,
+    mlp,
+    mlp_export,
+    mlp_inputs,
+    normal,
+    plan,
+    python,
+    tenzr,
+)
+
+import tenzr_mlir as tz
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tz.load(mlp_export(12)).save("model.jaxexport")
+    plan(MEGATRON, values=[HIDDEN]).save("tp.toml")
+    return tmp_path
+
+
+def succeeded(*arguments):
+    finished = tenzr(*arguments)
+    assert finished.returncode == 0, finished.stderr
+    return finished
+
+
+def rows(text):
+    return [" ".join(line.split()) for line in text.splitlines()]
+
+
+def test_help_and_import_load_neither_jax_nor_jaxlib():
+    finished = python("-X", "importtime", "-m", "tenzr_mlir", "--help")
+    assert "shard" in finished.stdout and "tenzr_mlir.cli.main" in finished.stderr
+    assert "jax" not in finished.stderr
+
+
+def test_plain_stablehlo_is_sharded_without_jax():
+    files = (TESTDATA / "two_layers.mlir", "--plan", TESTDATA / "two_layers.toml")
+    finished = python("-X", "importtime", "-m", "tenzr_mlir", "shard", *files)
+    assert "sdy.sharding_constraint" in finished.stdout and "jax._src" not in finished.stderr
+
+
+def test_demo():
+    output = succeeded("demo").stdout
+    assert "sdy.sharding_constraint" in output and "The results match" in output
+    assert "7 data=1 model=3 512.0 KiB of 1.6 MiB [:, 384:512] [4:8, :, :]" in rows(output)
+
+
+def test_ls_folds_layers_and_shows_the_winners():
+    listed = rows(succeeded("ls", "model.jaxexport", "--plan", "tp.toml").stdout)
+    assert 'params/{0..11}/up 1, ... 12 f32[8,16] 512 B ["None", "model"] 128 B "**/up"' in listed
+    assert 'block_{0..11}/up 12 f32[4,16] 256 B ["data", "model"] 1 dot_general' in listed
+    assert len(listed) < 20
+
+
+def test_ls_as_json():
+    listing = json.loads(succeeded("ls", "model.jaxexport", "--json", "--plan", "tp.toml").stdout)
+    assert listing["arguments"][-1]["spec"] == ["data", "None"]
+    assert sum(value["rule"] == 1 for value in listing["values"]) == 12
+    assert len(listing["values"]) == len(tz.load("model.jaxexport").values)
+
+
+def test_names_are_never_markup_or_control_codes():
+    name = "[bold]w[0]:smile:\x1b[2J" + "x" * 200
+    tz.load(export(lambda p: p[name] + 1, {name: normal(8)})).save("odd.mlir")
+    shown = f"p/{name}".replace("\x1b", "\\x1b")
+    assert shown in succeeded("ls", "odd.mlir").stdout
+    assert shown in tenzr("shard", "odd.mlir", "--plan", "tp.toml").stderr
+
+
+def test_shard_writes_a_file_and_reports_to_standard_error():
+    arguments = ("model.jaxexport", "--plan", "tp.toml", "--mesh", "model=2", "-o", "out.jaxexport")
+    finished = succeeded("shard", *arguments)
+    assert finished.stdout == ""
+    assert '[args] "**/up" 12 params/{0..11}/up' in rows(finished.stderr)
+    assert "arguments 12.1 KiB 6.1 KiB" in rows(finished.stderr)
+    sharded = tz.load("out.jaxexport")
+    assert sharded.mesh.shape == [2, 2]
+    assert_close(sharded(*mlp_inputs(12)), mlp(*mlp_inputs(12)))
+
+
+def test_shard_plan_and_convert_work_through_text(folder):
+    (folder / "a.mlir").write_text(
+        succeeded("shard", "model.jaxexport", "--plan", "tp.toml").stdout
+    )
+    assert tz.Plan.loads(succeeded("plan", "a.mlir").stdout).values == (HIDDEN,)
+    succeeded("convert", "a.mlir", "--to", "gspmd", "-o", "b.mlirbc")
+    back = tz.loads(
+        succeeded("convert", "b.mlirbc", "--to", "shardy", "--mesh", "data=2,model=4").stdout
+    )
+    assert back.arguments == tz.load("a.mlir").arguments
+
+
+def test_lift():
+    table = np.asarray(jax.numpy.asarray(normal(1024, 512), "bfloat16"))
+    tz.load(export(lambda x: x @ table, normal(2, 1024))).save("closed.jaxexport")
+    plan().save("empty.toml")
+    assert (
+        "warning: Each device holds"
+        in succeeded("shard", "closed.jaxexport", "--plan", "empty.toml", "-o", "x.bc").stderr
+    )
+    succeeded("lift", "closed.jaxexport", "-o", "open.jaxexport", "--weights", "w.safetensors")
+    result = tz.load("open.jaxexport")(normal(2, 1024), load_file("w.safetensors"))
+    assert_close(result, normal(2, 1024) @ table, tolerance=1e-4)
+
+
+def test_import_registers_pytree_types(folder):
+    State = namedtuple("State", "w")
+    jax.export.register_namedtuple_serialization(State, serialized_name="mine.State")
+    tz.load(export(lambda state: state.w + 1, State(normal(8)))).save("typed.jaxexport")
+    (folder / "mine.py").write_text(
+        "import collections, jax\n"
+        "State = collections.namedtuple('State', 'w')\n"
+        "jax.export.register_namedtuple_serialization(State, serialized_name='mine.State')\n"
+    )
+    refused = tenzr("ls", "typed.jaxexport")
+    assert (
+        refused.returncode == 2
+        and '"mine.State"' in refused.stderr
+        and "--import" in refused.stderr
+    )
+    assert "state/w" in succeeded("ls", "typed.jaxexport", "--import", "mine").stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("ls missing", "error: missing: cannot be read"),
+        ("ls tp.toml", "error: tp.toml: is not valid MLIR: line 1:1"),
+        ("ls model.jaxexport --mesh data=2", "needs --plan"),
+        ("ls model.jaxexport --import nowhere", "--import nowhere"),
+        ("shard model.jaxexport", "--plan"),
+        ("shard model.jaxexport --plan tp.toml -o out.txt", "which format"),
+        ("shard model.jaxexport --plan tp.toml --mesh modle=2", 'Did you mean "model"'),
+        ("shard model.jaxexport --plan tp.toml --mesh 2x4", "AXIS=SIZE"),
+        ("shard model.jaxexport --plan tp.toml --mesh data=3", "size 4, which data=3"),
+        ("lift model.jaxexport -o a.mlir --weights model.jaxexport", "would overwrite"),
+    ],
+)
+def test_bad_input_exits_with_2(arguments, message):
+    finished = tenzr(*arguments.split())
+    assert (finished.returncode, finished.stdout) == (2, "")
+    assert message in finished.stderr and "Traceback" not in finished.stderr

@@ -1,0 +1,147 @@
+"""Each of these would abort, hang or end in a traceback if it reached native code."""
+
+import contextlib
+
+import pytest
+from support import assert_layout, mlp, mlp_export, mlp_inputs, plan
+
+import tenzr_mlir as tz
+
+T = "tensor<8xf32>"
+CALL = f"%0 = call @f(%x) : ({T}) -> {T}\n return %0 : {T}"
+
+
+def function(name="main", body=f"return %x : {T}", attributes=""):
+    return f"func.func @{name}(%x: {T} {attributes}) -> {T} {{\n{body}\n}}\n"
+
+
+def calling(callee, times=1):
+    calls = "".join(f"%{i} = call @{callee}(%x) : ({T}) -> {T}\n" for i in range(times))
+    return f"{calls}return %0 : {T}"
+
+
+def with_mesh(mesh, sharding="[{}]"):
+    attributes = f"{{sdy.sharding = #sdy.sharding<@m, {sharding}>}}"
+    return f"sdy.mesh @m = <{mesh}>\n" + function(attributes=attributes)
+
+
+def chain(length, times):
+    links = (function(f"f{i}", calling(f"f{i + 1}", times)) for i in range(length))
+    return function(body=calling("f0")) + "".join(links) + function(f"f{length}")
+
+
+PARTITIONED = f"""%0 = "stablehlo.collective_permute"(%x) {{
+  source_target_pairs = dense<[[0, 1], [1, 0]]> : tensor<2x2xi64>}} : ({T}) -> {T}
+return %0 : {T}"""
+MODULES = {
+    "empty": ("  \n", "empty"),
+    "hlo": ("HloModule jit_f\n\nENTRY main {}", "HLO text"),
+    "syntax": ("module {\n  func.func @main( {\n}", "line 2:"),
+    "no function": ("module {}", "no function"),
+    "no main": (function("a") + function("b"), "no @main"),
+    "bodyless": (function(body=CALL) + f"func.func private @f({T}) -> {T}", "@f has no body"),
+    "recursive": (function(body=CALL) + function("f", CALL), "recursive calls: @f -> @f"),
+    "exponential": (chain(60, 2), "limits are"),
+    "deep": (chain(300, 1), "limits are"),
+    "zero size": (with_mesh('["a"=0]'), "size"),
+    "negative size": (with_mesh('["a"=-2]'), "size"),
+    "duplicate axes": (with_mesh('["a"=2, "a"=2]'), "twice|duplicate"),
+    "device ids": (with_mesh('["a"=2], device_ids=[1, 1]'), "twice|device ids"),
+    "overflow": (with_mesh('["a"=4294967296, "b"=4294967296]'), "at most"),
+    "replicas": (
+        f"module attributes {{mhlo.num_replicas = 2 : i32}} {{ {function()} }}",
+        "replicas",
+    ),
+    "partitioned": (function(body=PARTITIONED), "already partitioned"),
+    "not UTF-8": (function(attributes='loc("\\FF")'), "not UTF-8"),
+    "not UTF-8 result": (
+        function().replace(f"-> {T}", f'-> ({T} {{jax.result_info = "\\FF"}})'),
+        "not UTF-8",
+    ),
+    "nested brackets": ("module attributes {a.b = " + "[" * 100_000, "nest"),
+}
+
+
+@pytest.mark.parametrize("case", MODULES)
+def test_bad_modules(case):
+    text, message = MODULES[case]
+    with pytest.raises(tz.TenzrError, match=message):
+        tz.shard(text.encode(), plan(unmatched="propagate", existing="replace"))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (function().replace("8x", "?x"), "dynamic shapes"),
+        (function().replace(T, "!stablehlo.token"), "tokens"),
+        (with_mesh('["a"=12]', '[{"a":(1)2}]'), "sub-axes"),
+        (with_mesh('["a"=3]', '[{"a"}]'), "does not divide"),
+    ],
+)
+def test_modules_that_load_but_cannot_go_to_jax(text, message):
+    program = tz.loads(text)
+    with pytest.raises(tz.TenzrError, match=message):
+        program.to_exported()
+
+
+@pytest.mark.parametrize("kind", ["exported", "portable"])
+def test_a_truncated_file(kind):
+    exported = mlp_export()
+    data = bytes(exported.serialize() if kind == "exported" else exported.mlir_module_serialized)
+    whole = tz.load(data).to_text()
+    refused = 0
+    for length in range(0, len(data), 199):
+        refused += 1
+        with contextlib.suppress(tz.TenzrError):  # the very end is only padding
+            assert tz.load(data[:length]).to_text() == whole
+            refused -= 1
+    assert refused >= len(data) // 199
+
+
+def test_a_damaged_name_in_bytecode():
+    with pytest.raises(tz.TenzrError, match="is damaged"):
+        tz.load(mlp_export().mlir_module_serialized.replace(b"block_0", b"block\xff0"))
+
+
+@pytest.mark.parametrize("name", ["数据", "a\\b", "a'b", 'a"b', "a\nb"])
+@pytest.mark.filterwarnings("ignore:Not every XLA can compile the axis name")
+def test_an_odd_axis_name_stays_text_and_runs_or_is_refused(name):
+    sharded = tz.shard(mlp_export(), tz.Plan({name: 2}, {"x": [name]}, {"*": [name]}))
+    assert tz.extract_plan(tz.loads(sharded.to_text())).mesh.axis_names == [name]
+    try:
+        assert_layout(sharded(*mlp_inputs()), name, mesh=sharded.mesh)
+    except tz.TenzrError as error:
+        assert "cannot compile the axis name" in str(error)
+
+
+def test_files_of_the_wrong_kind(tmp_path):
+    (tmp_path / "saved_model.pb").write_bytes(b"\x08\x01\x12\xff")
+    (tmp_path / "weights.npz").write_bytes(b"PK\x03\x04" + bytes(100))
+    (tmp_path / "utf16.mlir").write_bytes(function().encode("utf-16"))
+    (tmp_path / "folder").mkdir()
+    for name, message in [
+        ("", "SavedModel"),
+        ("saved_model.pb", "SavedModel"),
+        ("weights.npz", "weights.npz: is not MLIR"),
+        ("utf16.mlir", "in UTF-8"),
+        ("missing", "missing: cannot be read"),
+        ("folder", "cannot be read"),
+    ]:
+        with pytest.raises(tz.TenzrError, match=message):
+            tz.load(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: tz.load(mlp), "Export it first"),
+        (lambda: tz.load(function()), "Use `loads`"),
+        (lambda: tz.loads(b""), "Expected MLIR text"),
+        (lambda: tz.shard(mlp_export(), "plan.toml"), "Plan.load"),
+        (lambda: tz.passes.Shard(plan()).run(mlp_export()), "runs on an ir.Module"),
+        (lambda: tz.lift_constants(mlp_export(), -1), "min_bytes"),
+    ],
+)
+def test_wrong_objects(call, message):
+    with pytest.raises(tz.TenzrError, match=message):
+        call()

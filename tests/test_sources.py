@@ -1,0 +1,77 @@
+import jax
+import pytest
+from support import (
+    HIDDEN,
+    MEGATRON,
+    assert_close,
+    assert_layout,
+    mlp,
+    mlp_export,
+    mlp_inputs,
+    plan,
+    specs,
+)
+
+import tenzr_mlir as tz
+from tenzr_mlir.ir.serialization import to_bytecode
+
+PLAN = plan(MEGATRON, {"result": ["data"]}, [HIDDEN])
+SOURCES = {
+    "exported": mlp_export,
+    "serialized": lambda: mlp_export().serialize(),
+    "lowered": lambda: jax.jit(mlp).lower(*mlp_inputs()),
+    "program": lambda: tz.load(mlp_export()),
+    "module": lambda: tz.load(mlp_export()).to_module(),
+    "portable": lambda: mlp_export().mlir_module_serialized,
+    "bytecode": lambda: to_bytecode(SOURCES["module"]().operation),
+    "text": lambda: mlp_export().mlir_module().encode(),
+    "text from Windows": lambda: b"\xef\xbb\xbf" + SOURCES["text"]().replace(b"\n", b"\r\n"),
+}
+
+
+@pytest.mark.parametrize("kind", SOURCES)
+def test_every_kind_of_source(kind):
+    sharded = tz.shard(SOURCES[kind](), PLAN)
+    stored = tz.load(sharded.to_exported().serialize())
+    flat = kind not in ("exported", "serialized", "lowered", "program")
+    result = stored(*(jax.tree.leaves(mlp_inputs()) if flat else mlp_inputs()))
+    assert_close(result, mlp(*mlp_inputs()))
+    assert_layout(result, "data")
+
+
+@pytest.mark.parametrize("suffix", [".mlir", ".mlirbc", ".bc", ".jaxexport"])
+def test_the_name_picks_the_format_and_the_content_tells_it(tmp_path, suffix):
+    sharded = tz.shard(mlp_export(), PLAN)
+    sharded.save(tmp_path / f"model{suffix}")
+    again = tz.load((tmp_path / f"model{suffix}").rename(tmp_path / "model.unknown"))
+    assert (again.mesh, again.values) == (sharded.mesh, sharded.values)
+    assert specs(again.arguments) == specs(sharded.arguments)
+    assert_close(again(*mlp_inputs()), mlp(*mlp_inputs()))
+
+
+def test_a_function_of_any_name_with_no_names():
+    program = tz.loads("""func.func @only(%a: tensor<8xf32>) -> tensor<8xf32> {
+      %0 = chlo.erf %a : tensor<8xf32> -> tensor<8xf32>
+      return %0 : tensor<8xf32>
+    }""")
+    rules = plan(
+        {"#0": ["model"]}, values=[tz.Rule(op="chlo.erf", spec=["?"])], unmatched="propagate"
+    )
+    x = jax.numpy.arange(8.0)
+    assert_close(tz.shard(program, rules)(x), jax.lax.erf(x))
+    assert_layout(tz.shard(program, rules)(x), "model")
+
+
+def test_a_failed_save_leaves_the_old_file_whole(tmp_path):
+    target = tmp_path / "model.jaxexport"
+    target.write_bytes(b"old")
+    program = tz.load(mlp_export().serialize())
+    with pytest.raises(tz.TenzrError, match="cannot serialize"):
+        program.save(target, vjp_order=1)
+    with pytest.raises(tz.TenzrError, match="which format"):
+        program.save(tmp_path / "model.txt")
+    with pytest.raises(tz.TenzrError, match="cannot be written"):
+        program.save(tmp_path / "missing" / "model.mlir")
+    assert [(each.name, each.read_bytes()) for each in tmp_path.iterdir()] == [
+        (target.name, b"old")
+    ]
