@@ -50,7 +50,6 @@ class Function:
         self.nodes: list[Node] = []
         self._scan(op, None, None, depth=0)
         self.calls = [node for node in self.nodes if node.callee is not None]
-        self._drop_echoes()
 
     @cached_property
     def node_of(self) -> dict[ir.Operation, Node]:
@@ -75,13 +74,14 @@ class Function:
                 if kind in _ENTERED:
                     self._scan(op, node, node if kind == MANUAL else manual, depth + 1)
 
-    def _drop_echoes(self) -> None:
+    def drop_echoes(self) -> None:
         """In a differentiated scan, jax 0.12 names a jitted custom_jvp a/b/a/b/jit(f)."""
         scopes = {call: read_stack(call.name).scope for call in self.calls}
         doubled = [call for call in self.calls if repeated_tail(scopes[call]) and _may_echo(call)]
         if not doubled:
             return
-        real = {read_stack(node.name).scope for node in self.nodes if node.callee is None}
+        plain = (node for node in self.nodes if node.kind.startswith("stablehlo."))
+        real = {read_stack(node.name).scope for node in plain}
         for call in doubled:
             scope = scopes[call]
             while repeated_tail(scope) and not any(each[: len(scope)] == scope for each in real):
@@ -92,7 +92,8 @@ class Function:
 def _may_echo(call: Node) -> bool:
     """An echo repeats the traceback too, but JAX may cut that short. Its own case is relu."""
     lines = list(source_lines(call.op.location))
-    return "jit(relu" in call.name or any(line == lines[0] for line in lines[1:])
+    is_doubled = any(lines[:n] == lines[n : 2 * n] for n in range(2, len(lines) // 2 + 1))
+    return is_doubled or "jit(relu" in call.name
 
 
 class Frame:
@@ -161,6 +162,10 @@ class Graph:
         self.entry = entry_name(ops)
         self.functions = {name: Function(op) for name, op in ops.items()}
         self._make_names_relative()
+        nodes = [node for function in self.functions.values() for node in function.nodes]
+        if any(n.kind == WHILE for n in nodes) and any("jvp(" in n.name for n in nodes):
+            for function in self.functions.values():
+                function.drop_echoes()
         self.root = Frame(self.functions, self.entry, None)
 
     def _make_names_relative(self) -> None:
