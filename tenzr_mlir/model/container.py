@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -97,6 +97,7 @@ def rebuild(
     auto = (jax.sharding.AxisType.Auto,) * len(names)
     abstract = jax.sharding.AbstractMesh(sizes, names, axis_types=auto)
 
+    @cache
     def named(spec: PartitionSpec | None, before: Any) -> jax.sharding.NamedSharding | None:
         if spec is None:
             return None
@@ -240,6 +241,8 @@ def _aval(tensor: Tensor) -> Any:
 
 def _without_sharding(aval: Any) -> Any:
     """With explicit axis types, the source's shardings are part of its types."""
+    if aval.sharding.mesh.empty:
+        return aval
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         return jax.core.ShapedArray(
             aval.shape, aval.dtype, aval.weak_type, memory_space=aval.memory_space

@@ -106,6 +106,7 @@ class Frame:
         self.caller = caller
         self.path: tuple[int, ...] = (*caller.frame.path, caller.node.index) if caller else ()
         self.stack: Stack = caller.stack if caller else Stack()
+        self.stacks: dict[Node, Stack] = {}
 
     def enter(self, call: Node) -> Frame:
         assert call.callee is not None
@@ -133,11 +134,16 @@ class Site(NamedTuple):
     @property
     def stack(self) -> Stack:
         frame, node = self
-        # Names inside a manual computation are relative to it, as those in a callee are.
-        nested = node.manual is not None and not is_absolute(node.name)
-        outer = Site(frame, node.manual).stack if node.manual and nested else frame.stack
-        scope, stage = read_stack(node.name, outer.stage)
-        return Stack(outer.scope + scope[node.scope_start : node.scope_end], stage)
+        if node not in frame.stacks:
+            outer = frame.stack
+            # Names inside a manual computation are relative to it, as those in a callee are.
+            if node.manual is not None and not is_absolute(node.name):
+                outer = Site(frame, node.manual).stack
+            scope, stage = read_stack(node.name, outer.stage)
+            frame.stacks[node] = Stack(
+                outer.scope + scope[node.scope_start : node.scope_end], stage
+            )
+        return frame.stacks[node]
 
     def callers(self) -> Iterator[Site]:
         """This site, then each call that leads to it, innermost first."""

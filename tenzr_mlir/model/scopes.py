@@ -5,14 +5,14 @@
 
 import re
 from collections.abc import Iterator
-from enum import Enum
+from enum import StrEnum
 from functools import lru_cache
 from typing import NamedTuple
 
 Scope = tuple[str, ...]
 
 
-class Stage(Enum):
+class Stage(StrEnum):
     FORWARD = "forward"
     RECOMPUTED = "recomputed"
     BACKWARD = "backward"

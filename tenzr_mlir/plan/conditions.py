@@ -1,6 +1,7 @@
 """Whether a value meets each condition of a rule."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -45,11 +46,14 @@ def phase_fits(rule: Rule, stage: Stage) -> bool:
 
 def named_scope(rule: Rule, scope: Scope) -> Scope | None:
     """The scope that the rule names: this one, or with `at` the innermost around it."""
-    if rule.scope is None:
+    return scope if rule.scope is None else _innermost(rule.scope, scope, rule.at is not None)
+
+
+@lru_cache(maxsize=2**14)
+def _innermost(text: str, scope: Scope, or_around: bool) -> Scope | None:
+    if pattern(text).matches("/".join(scope)):
         return scope
-    lengths = range(len(scope), -1, -1) if rule.at else [len(scope)]
-    prefixes = (scope[:length] for length in lengths)
-    return next((each for each in prefixes if pattern(rule.scope).matches("/".join(each))), None)
+    return _innermost(text, scope[:-1], True) if or_around and scope else None
 
 
 def _shape(rule: Rule, value: Candidate) -> bool:
