@@ -4,8 +4,10 @@ from dataclasses import dataclass, replace
 
 from tenzr_mlir.errors import located
 from tenzr_mlir.ir.bindings import ir
+from tenzr_mlir.ir.ops import attribute_value
 from tenzr_mlir.ir.serialization import verify
 from tenzr_mlir.model.model import Model
+from tenzr_mlir.model.outline_record import record_outline, recorded_outline
 from tenzr_mlir.model.propagated import propagated_signature
 from tenzr_mlir.model.shardings import PLAN_RECORD
 from tenzr_mlir.model.signature import Outline
@@ -42,6 +44,8 @@ def apply_plan(
     # Rules must see only the shardings that stay, so what goes is removed before deciding.
     with located(around.name):
         normalize(module, plan.mesh, replace=plan.existing == "replace")
+        if outline is None and _has_recorded_paths(module, plan):
+            outline = recorded_outline(module)
         symbol = declare_mesh(module, plan.mesh)
         model = Model(module, outline)
     with located(file_of(plan)):
@@ -50,6 +54,7 @@ def apply_plan(
         inject_constraints(model.graph, decisions.assignments, decisions.overridden, symbol)
         align_branches(module, symbol)
         annotate_signature(module, model.signature, resolution, symbol)
+        record_outline(module, model.signature)
         module.attributes[PLAN_RECORD] = ir.StringAttr.get(plan.dumps(), module.context)
         verify(module, "Shardy rejects the sharded module")
         if plan.unmatched == "propagate":
@@ -60,3 +65,12 @@ def apply_plan(
             resolution = replace(resolution, arguments=arguments, results=results)
             annotate_signature(module, model.signature, resolution, symbol)
     return resolution
+
+
+def _has_recorded_paths(module: ir.Operation, plan: Plan) -> bool:
+    """Whether the plan names arguments and results as the one applied before it did."""
+    if (text := attribute_value(module, PLAN_RECORD)) is None:
+        return False
+    with located(PLAN_RECORD):
+        before = Plan.loads(text)
+    return (before.args.keys(), before.results.keys()) == (plan.args.keys(), plan.results.keys())

@@ -100,10 +100,10 @@ def lift_constants(source: Any, min_bytes: int = 2**20) -> tuple[Program, dict[s
     return lifted, {path: values for path, values in found.items() if values is not None}
 
 
-def _apply(program: Program, plan: Plan, is_vjp: bool = False) -> tuple[ir.Module, Resolution]:
+def _apply(program: Program, plan: Plan) -> tuple[ir.Module, Resolution]:
     def wins_in_vjp() -> Sequence[int]:
         with located("In the VJP"):
-            _, resolution = _apply(_vjp_of(program), vjp_plan(plan), is_vjp=True)
+            _, resolution = _apply(_vjp_of(program), vjp_plan(plan))
         return [rule.count for rule in resolution.rules]
 
     if program._envelope:
@@ -111,14 +111,14 @@ def _apply(program: Program, plan: Plan, is_vjp: bool = False) -> tuple[ir.Modul
 
         with located(program._name):
             check_effects(program._envelope, plan.mesh.size)
-    has_vjp = not is_vjp and program._envelope is not None and program._envelope.vjp is not None
+    has_vjp = program._envelope is not None and program._envelope.vjp is not None
     around = Surroundings(program._name, wins_in_vjp if has_vjp else None)
     module = program.to_module()
     return module, apply_plan(module.operation, plan, program._outline, around)
 
 
-def _shard(program: Program, plan: Plan, is_vjp: bool = False) -> Program:
-    module, resolution = _apply(program, plan, is_vjp)
+def _shard(program: Program, plan: Plan) -> Program:
+    module, resolution = _apply(program, plan)
     envelope = program._envelope and _sharded_envelope(program, program._envelope, plan, resolution)
     return Program(_store(module, program), envelope, program._name, resolution)
 
@@ -137,7 +137,7 @@ def _sharded_envelope(
 
         specs = ([s and as_spec(s.spec) for s in side] for side in named_shardings(primal))
         with located("In the VJP"):
-            return _shard(_vjp_of(source), vjp_plan(plan, *specs), is_vjp=True).to_exported()
+            return _shard(_vjp_of(source), vjp_plan(plan, *specs)).to_exported()
 
     # Only the envelope can remember the shardings of arguments that are not in the module.
     arguments = [

@@ -144,7 +144,7 @@ class Program:
 
     @cached_property
     def _layout(self) -> Layout:
-        if (made := self._resolution) is not None:
+        if (made := self._resolution) is not None and self._envelope is not None:
             sides = (made.arguments, made.results)
             return Layout(made.mesh, *(tuple(each.tensor() for each in side) for side in sides))
         module = self.to_module()

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 from rich.console import Console
 from rich.table import Table
@@ -17,11 +18,9 @@ def printable(text: str) -> str:
 
 class Terminal:
     def __init__(self, stderr: bool = False) -> None:
-        is_screen = (sys.stderr if stderr else sys.stdout).isatty()
-        width = None if is_screen else _UNLIMITED_WIDTH
-        self._console = Console(
-            stderr=stderr, width=width, markup=False, emoji=False, highlight=False
-        )
+        console = partial(Console, stderr=stderr, markup=False, emoji=False, highlight=False)
+        self._console = console(width=_UNLIMITED_WIDTH)
+        self._room = console().width if self._console.is_terminal else _UNLIMITED_WIDTH
 
     def say(self, text: str = "", style: str = "", label: str = "") -> None:
         """Print lines of text; `style` is the label's, if there is one."""
@@ -35,19 +34,30 @@ class Terminal:
     def table(self, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         """Print a table, less any column that is empty."""
         cells = [[printable(str(cell)) for cell in row] for row in rows]
+        if not cells:
+            return
         shown = [index for index in range(len(columns)) if any(row[index] for row in cells)]
+        lines = self._render(columns, cells, shown)
+        if max(Text.from_ansi(line).cell_len for line in lines) > self._room:
+            # People copy the names, so on a narrow screen each gets a line of its own.
+            names, rest = (
+                self._render(columns, cells, shown[:1]),
+                self._render(columns, cells, shown[1:]),
+            )
+            lines = [f"{name}\n    {line}" for name, line in zip(names, rest, strict=True)]
+        self._console.file.write("\n".join(["", *lines, ""]))
+
+    def _render(
+        self, columns: Sequence[str], cells: list[list[str]], shown: list[int]
+    ) -> list[str]:
         table = Table(box=None, pad_edge=False, header_style="bold")
         for name in (columns[index] for index in shown):
-            table.add_column(
-                name, justify="right" if name in _RIGHT_ALIGNED else "left", overflow="fold"
-            )
+            table.add_column(name, justify="right" if name in _RIGHT_ALIGNED else "left")
         for row in cells:
             table.add_row(*(Text(row[index]) for index in shown))
-        if cells:
-            with self._console.capture() as rendered:
-                self._console.print(table)
-            lines = ["", *(line.rstrip() for line in rendered.get().splitlines()), ""]
-            self._console.file.write("\n".join(lines))
+        with self._console.capture() as rendered:
+            self._console.print(table)
+        return [line.rstrip() for line in rendered.get().splitlines()]
 
 
 def write_out(text: str) -> None:

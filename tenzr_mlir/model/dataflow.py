@@ -7,15 +7,14 @@ from tenzr_mlir.ir.bindings import SsaValue, ir
 from tenzr_mlir.ir.builders import CONSTRAINT
 from tenzr_mlir.ir.ops import attribute_value, blocks, signature_attributes, terminator
 from tenzr_mlir.model.graph import BRANCHES, CALL, NESTED_COMPUTATIONS, WHILE, Frame, Site
-from tenzr_mlir.model.scopes import Scope, Stage
 
 BARRIER = "stablehlo.optimization_barrier"
-_TERMINATORS = ("func.return", "stablehlo.return", "sdy.return")
+TERMINATORS = ("func.return", "stablehlo.return", "sdy.return")
 # Result i is operand i, unchanged.
 _IDENTITIES = frozenset((CONSTRAINT, "sdy.reshard", "sdy.propagation_barrier", BARRIER))
 CONDUITS = _IDENTITIES | {CALL, WHILE, *BRANCHES, *NESTED_COMPUTATIONS}
 # The result is all or part of operand 0, in another type or layout.
-_VIEWS = frozenset(
+VIEWS = frozenset(
     f"stablehlo.{name}"
     for name in (
         "bitcast_convert",
@@ -31,8 +30,6 @@ _VIEWS = frozenset(
         "transpose",
     )
 )
-# How a scan stacks a residual for the backward pass, and takes it out again.
-_STACKING = (_VIEWS - {"stablehlo.convert"}) | {"stablehlo.dynamic_update_slice"}
 
 
 class Flow(NamedTuple):
@@ -63,48 +60,13 @@ def arguments_read(site: Site) -> set[int]:
     return found
 
 
-def leaves(site: Site, result: int, scope: Scope) -> bool:
-    """Whether a value made in `scope` is used outside it.
-
-    One that is only kept for the scope's own backward pass is not, even if a scan moves it.
-    """
-    stage = site.stack.stage
-    pending = [(Flow(site.frame, site.node.op.results[result]), False)]
-    seen = set(pending)
-    while pending:
-        flow, has_left = pending.pop()
-        for user, operand in _uses(flow):
-            if user is None:
-                continue
-            kind, stack = user.node.kind, user.stack
-            inside = stack.scope[: len(scope)] == scope
-            onward, left = list(_targets(user, operand)), has_left
-            if kind in _TERMINATORS and user.node.parent is None and user.frame.caller is None:
-                return True
-            if kind in _TERMINATORS and user.node.parent is not None:
-                owner = Site(user.frame, user.node.parent)
-                if not owner.node.kind.startswith("sdy.") and _within(owner, scope) and not left:
-                    continue  # the loop's or branch's own result stands for it
-                left = left or (owner.node.kind == WHILE and not _is_carried(flow, operand))
-            elif kind in _STACKING and (left or not inside):
-                onward, left = [Flow(user.frame, user.node.op.results[0])], True
-            elif kind not in CONDUITS and kind not in _TERMINATORS:
-                is_residual = stage is Stage.FORWARD and stack.stage is not Stage.FORWARD
-                if not inside or (left and not is_residual):
-                    return True
-            fresh = {(target, left) for target in onward} - seen
-            seen |= fresh
-            pending += fresh
-    return False
-
-
 def constraints_on(site: Site, result: int) -> Iterator[Site]:
     """The constraints that stand directly on a value, on either side of a call."""
     pending = [Flow(site.frame, site.node.op.results[result])]
     while pending:
-        for user, operand in _uses(pending.pop()):
-            if user is not None and user.node.kind in (CONSTRAINT, CALL, "func.return"):
-                pending += _targets(user, operand)
+        for user, operand in uses(pending.pop()):
+            if user.node.kind in (CONSTRAINT, CALL, "func.return"):
+                pending += targets(user, operand)
                 if user.node.kind == CONSTRAINT:
                     yield user
 
@@ -153,21 +115,14 @@ def _could_hold_sizes(value: SsaValue) -> bool:
     )
 
 
-def _within(site: Site, scope: Scope) -> bool:
-    return site.stack.scope[: len(scope)] == scope
-
-
-def _is_carried(flow: Flow, position: int) -> bool:
-    """Whether a loop yields its own argument, unchanged."""
-    return isinstance(flow.value, ir.BlockArgument) and flow.value.arg_number == position
-
-
-def _uses(flow: Flow) -> Iterator[tuple[Site | None, int]]:
+def uses(flow: Flow) -> Iterator[tuple[Site, int]]:
+    """Each user and its operand's position, except in regions that are not entered."""
     for use in flow.value.uses:
-        yield flow.frame.site(use.owner), use.operand_number
+        if (user := flow.frame.site(use.owner)) is not None:
+            yield user, use.operand_number
 
 
-def _targets(user: Site, operand: int) -> Iterator[Flow]:
+def targets(user: Site, operand: int) -> Iterator[Flow]:
     """The values that an operand becomes, when the op only hands it on."""
     frame, node = user
     if node.kind in _IDENTITIES:
@@ -177,16 +132,16 @@ def _targets(user: Site, operand: int) -> Iterator[Flow]:
         yield Flow(callee, callee.function.body.arguments[operand])
     elif node.kind == WHILE or node.kind in NESTED_COMPUTATIONS:
         yield from (Flow(frame, block.arguments[operand]) for block in blocks(node.op))
-    elif node.kind in _TERMINATORS and node.parent is None:
+    elif node.kind in TERMINATORS and node.parent is None:
         if frame.caller is not None:
             yield Flow(frame.caller.frame, frame.caller.node.op.results[operand])
-    elif node.kind in _TERMINATORS and node.parent is not None:
+    elif node.kind in TERMINATORS and node.parent is not None:
         owner = node.parent
         if owner.kind == WHILE and node.op != terminator(owner.op.regions[1].blocks[0]):
             return  # the loop's condition
         yield Flow(frame, owner.op.results[operand])
         if owner.kind == WHILE:
-            yield from _targets(Site(frame, owner), operand)
+            yield from targets(Site(frame, owner), operand)
 
 
 def _sources(frame: Frame, value: SsaValue) -> Iterator[Flow]:
@@ -203,7 +158,7 @@ def _sources(frame: Frame, value: SsaValue) -> Iterator[Flow]:
         return
     assert isinstance(value, ir.OpResult)
     node, position = frame.function.node_of[value.owner.operation], value.result_number
-    if node.kind in _IDENTITIES or node.kind in _VIEWS or _is_annotation(node.op):
+    if node.kind in _IDENTITIES or node.kind in VIEWS or _is_annotation(node.op):
         yield Flow(frame, node.op.operands[position])
     elif node.kind == CALL:
         callee = frame.enter(node)

@@ -152,13 +152,13 @@ class Site(NamedTuple):
             yield site
             site = site.frame.caller
 
-    def manual_computations(self) -> Iterator[ir.Operation]:
-        """Those around this site, also beyond calls."""
-        for site in self.callers():
-            manual = site.node.manual
-            while manual is not None:
-                yield manual.op
-                manual = manual.manual
+    def around(self, kind: str) -> Iterator[Site]:
+        """The ops of that kind whose regions hold this site, also beyond calls."""
+        for frame, node in self.callers():
+            while node.parent is not None:
+                node = node.parent
+                if node.kind == kind:
+                    yield Site(frame, node)
 
 
 class Graph:

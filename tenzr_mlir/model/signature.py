@@ -189,8 +189,12 @@ def _with_dropped(kept: list[Slot], outline: Outline) -> list[Slot]:
 
 
 def _prefix_without_sibling(leaf: Leaf, prefixes: dict[int | str, str]) -> str:
-    if isinstance(leaf.parameter, str):
-        return leaf.parameter
+    if isinstance(leaf.parameter, str):  # one of **kwargs is named as its neighbours are
+        others = ((key, prefix) for key, prefix in prefixes.items() if isinstance(key, str))
+        gathered = (
+            prefix.removesuffix(key) for key, prefix in others if prefix.endswith(f"/{key}")
+        )
+        return next(gathered, "") + leaf.parameter
     for parameter, prefix in prefixes.items():  # one of *args is named after its neighbours
         name, _, index = prefix.partition("/")
         if isinstance(parameter, int) and index.isdecimal():

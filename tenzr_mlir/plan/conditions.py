@@ -5,9 +5,10 @@ from functools import lru_cache
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from tenzr_mlir.model import dataflow
+from tenzr_mlir.model.dataflow import BARRIER
 from tenzr_mlir.model.graph import CALL, Site
 from tenzr_mlir.model.model import Model, tags, traceback
+from tenzr_mlir.model.outputs import leaves
 from tenzr_mlir.model.scopes import Scope, Stage
 from tenzr_mlir.model.types import TensorType
 from tenzr_mlir.plan.patterns import pattern
@@ -87,9 +88,9 @@ def _tag(rule: Rule, value: Candidate) -> bool:
 
 def _at(rule: Rule, value: Candidate) -> bool:
     scope = named_scope(rule, value.site.stack.scope)
-    if scope is None or (value.site.node.kind == dataflow.BARRIER and rule.op is None):
+    if scope is None or (value.site.node.kind == BARRIER and rule.op is None):
         return False
-    return dataflow.leaves(value.site, value.result, scope)
+    return leaves(value.site, value.result, scope)
 
 
 OF_VALUE: dict[str, Callable[[Rule, Candidate], bool]] = {

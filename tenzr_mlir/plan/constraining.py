@@ -5,7 +5,7 @@ from functools import cache
 from typing import NamedTuple
 
 from tenzr_mlir.errors import TenzrError, quote
-from tenzr_mlir.model.graph import Site
+from tenzr_mlir.model.graph import MANUAL, Site
 from tenzr_mlir.model.model import Model, describe_value
 from tenzr_mlir.model.scopes import Scope, Stack
 from tenzr_mlir.model.shardings import manual_axes
@@ -32,8 +32,24 @@ class Win(NamedTuple):
         )
 
 
-def wins(model: Model, plan: Plan) -> Iterator[Win]:
+def wins(model: Model, plan: Plan) -> list[Win]:
     """Each value that a rule matches, with the first such rule."""
+
+    @cache
+    def fitted(number: int, shape: Shape) -> PartitionSpec:
+        return fit(physical(plan, plan.values[number - 1].spec), shape)
+
+    matches = list(_matches(model, plan))
+    for value, number in matches:
+        if plan.values[number - 1].spec.rank > len(value.type.shape):
+            raise _too_long(plan, number, value, [each for each, n in matches if n == number])
+    won = [Win(value, number, fitted(number, value.type.shape)) for value, number in matches]
+    for win in won:
+        _check_manual_axes(plan, win)
+    return won
+
+
+def _matches(model: Model, plan: Plan) -> Iterator[tuple[Candidate, int]]:
     rules = plan.values
     scopes = PatternIndex(pattern("**" if rule.scope is None else rule.scope) for rule in rules)
 
@@ -50,10 +66,6 @@ def wins(model: Model, plan: Plan) -> Iterator[Win]:
             if phase_fits(rules[index], stack.stage) and op_fits(rules[index], kind)
         ]
 
-    @cache
-    def fitted(index: int, shape: Shape) -> PartitionSpec:
-        return fit(physical(plan, rules[index].spec), shape)
-
     for site in model.sites() if rules else ():
         if not (indices := shortlist(site.stack, site.node.kind)):
             continue
@@ -61,10 +73,7 @@ def wins(model: Model, plan: Plan) -> Iterator[Win]:
             value = Candidate(model, site, result, type)
             index = next((i for i in indices if value_fits(rules[i], value)), None)
             if index is not None:
-                _check_rank(plan, index + 1, value)
-                win = Win(value, index + 1, fitted(index, type.shape))
-                _check_manual_axes(plan, win)
-                yield win
+                yield value, index + 1
 
 
 def rule_label(plan: Plan, number: int) -> str:
@@ -80,19 +89,22 @@ def _in_scope(site: Site) -> str:
     return f" in {'/'.join(site.stack.scope)}" if site.stack.scope else ""
 
 
-def _check_rank(plan: Plan, number: int, value: Candidate) -> None:
-    spec, rank = plan.values[number - 1].spec, len(value.type.shape)
-    if spec.rank > rank:
-        raise TenzrError(
-            f"{rule_label(plan, number)}: the spec {describe_spec(spec)} is longer than the rank, "
-            f"{rank}, of {value_label(value)}.\n  Narrow the rule with `op` or `shape`, "
-            f"such as shape = {quote(['*'] * spec.rank)}."
-        )
+def _too_long(plan: Plan, number: int, value: Candidate, matched: list[Candidate]) -> TenzrError:
+    spec = plan.values[number - 1].spec
+    largest = max(
+        matched, key=lambda each: (len(each.type.shape) >= spec.rank, each.type.nbytes or 0)
+    )
+    example = ["*"] * max(len(largest.type.shape), spec.rank)
+    return TenzrError(
+        f"{rule_label(plan, number)}: the spec {describe_spec(spec)} is longer than the rank, "
+        f"{len(value.type.shape)}, of {value_label(value)}.\n  Narrow the rule with `op` or "
+        f"`shape`, such as shape = {quote(example)}."
+    )
 
 
 def _check_manual_axes(plan: Plan, win: Win) -> None:
-    for computation in win.value.site.manual_computations():
-        for axis in manual_axes(computation):
+    for computation in win.value.site.around(MANUAL):
+        for axis in manual_axes(computation.node.op):
             if axis in axes_of(win.spec):
                 raise TenzrError(
                     f"{rule_label(plan, win.rule)}: {value_label(win.value)} lies inside a "

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
-from tenzr_mlir.errors import TenzrError, plural, quote
+from tenzr_mlir.errors import TenzrError, located, plural, quote
 from tenzr_mlir.ir.axis_names import PLAIN_AXIS_NAMES, is_portable_axis_name
 from tenzr_mlir.model.constants import LARGE, weights
 from tenzr_mlir.model.dataflow import constraints_on
@@ -54,7 +54,7 @@ class Surroundings(NamedTuple):
 
 def decide(model: Model, plan: Plan, around: Surroundings) -> Decisions:
     placer = Placer(model.signature, plan)
-    won = list(wins(model, plan))
+    won = wins(model, plan)
     judge = _Judge(model, plan, around)
     rules = (*judge.paths(placer, "args"), *judge.paths(placer, "results"), *judge.values(won))
     judge.raise_problems()
@@ -128,9 +128,11 @@ class _Judge:
             scopes[win.rule - 1].append("/".join(win.value.site.stack.scope))
         for number, (rule, own) in enumerate(zip(self._plan.values, scopes, strict=True), start=1):
             match = RuleMatch("values", number, describe_conditions(rule), tuple(own), len(own))
-            if not own and rule.phase == "backward" and self._wins_in_vjp:
-                match = replace(match, count_in_vjp=self._wins_in_vjp()[number - 1] or None)
             label = rule_label(self._plan, number)
+            # Making a VJP is slow and can fail, so only a rule that would be refused asks for it.
+            if verdicts.is_idle(rule, len(own)) and rule.phase == "backward" and self._wins_in_vjp:
+                with located(label):
+                    match = replace(match, count_in_vjp=self._wins_in_vjp()[number - 1] or None)
             if verdicts.is_idle(rule, match.count_in_vjp or match.count):
                 self._add(
                     verdicts.why_idle_value, self._model, self._plan, number, won, self._listing

@@ -73,7 +73,7 @@ def _recorded(model: Model, constraints: list[Site]) -> Plan | None:
         placed = Placer(model.signature, plan).settle(answer)
         planned = [each.spec for side in placed for each in side]
         actual = [slot.tensor().spec for side in model.signature for slot in side]
-        if planned == actual and sum(1 for _ in wins(model, plan)) == len(constraints):
+        if planned == actual and len(wins(model, plan)) == len(constraints):
             return plan
     return None
 

@@ -66,6 +66,12 @@ def test_ls_folds_layers_and_shows_the_winners():
     assert len(listed) < 20
 
 
+def test_names_stay_whole_on_a_narrow_screen():
+    screen = {"TTY_COMPATIBLE": "1", "FORCE_COLOR": "1", "COLUMNS": "40"}
+    finished = tenzr("ls", "model.jaxexport", "--plan", "tp.toml", env=screen)
+    assert "params/{0..11}/down" in finished.stdout.splitlines()
+
+
 def test_ls_as_json():
     listing = json.loads(succeeded("ls", "model.jaxexport", "--json", "--plan", "tp.toml").stdout)
     assert listing["arguments"][-1]["spec"] == ["data", "None"]

@@ -72,3 +72,21 @@ def test_dropped_arguments_are_named_matched_and_placed():
     assert specs(stored.arguments)["params/b/c"] == tz.P("model", None)
     assert_close(stored(*args, **kwargs), jax.jit(model)(*args, **kwargs))
     assert_layout(stored(*args, **kwargs), "model", "data")
+
+
+def test_a_dropped_keyword_is_named_as_its_neighbours_are():
+    program = tz.load(export(lambda **batch: batch["tokens"] + 1, tokens=X, mask=X))
+    assert paths(program.arguments) == ["batch/mask", "batch/tokens"]
+
+
+def test_a_plan_means_the_same_on_its_own_output_as_text():
+    def model(params, b, keys):
+        return params["used"] + b, jax.vmap(jax.random.bits)(keys)
+
+    keys = jax.random.split(jax.random.key(0), 8)
+    rules = plan({"params/spare": ["model"], "#1": ["data"], "keys": [..., "data"]})
+    text = tz.shard(export(model, {"spare": X, "used": X}, X, keys), rules).to_text()
+    again = tz.shard(tz.loads(text), rules)
+    assert again.to_text() == text
+    assert_layout(again(X, X, jax.random.key_data(keys))[0], "data")
+    assert tz.resolve(again, plan({"#1": []})).rules[0].matches == ("b",)

@@ -77,6 +77,32 @@ def test_a_block_has_one_output_and_residuals_are_not_among_them(model, transfor
     )
 
 
+@pytest.mark.parametrize("inner", [lambda f: f, jax.checkpoint])
+@pytest.mark.parametrize(("outer", "count"), [(lambda f: f, 1), (jax.checkpoint, 2)])
+def test_hoisted_and_recomputed_internals_are_no_outputs(inner, outer, count):
+    @inner
+    @jax.named_scope("block")
+    def layer(x, w):
+        masked = jnp.where(jnp.tri(8, dtype=bool), jax.nn.standardize(x) @ w, 0)
+        return x + jnp.tanh(masked / jnp.sqrt(8))
+
+    @outer
+    @jax.named_scope("net")
+    def model(weights, x):
+        return jax.lax.scan(lambda x, w: (layer(x, w), None), x, weights)[0]
+
+    exported = export(gradient(model), normal(2, 8, 8), normal(8, 8))
+    outputs = won(exported, scope="**/block", at="output")
+    assert [(v.scope, v.op) for v in outputs] == [("net/block", "stablehlo.add")] * count
+
+
+def test_an_optional_backward_rule_needs_no_vjp():
+    exported = export(lambda x: jax.lax.while_loop(lambda x: x[0] < 9, jnp.exp, x), normal(8))
+    assert won(exported, phase="backward", optional=True) == ()
+    with pytest.raises(tz.TenzrError, match="rule 1 .* cannot make the export's VJP"):
+        won(exported, phase="backward")
+
+
 def test_output_looks_through_calls_and_stops_at_a_loop():
     def model(x):
         with jax.named_scope("act"):
@@ -141,6 +167,7 @@ def test_open_and_uneven_constraints_are_emitted():
         ({"scope": "*/up", "consumes": "**/down"}, "ops there read params/0/up"),
         ({"tag": "a"}, "No op there has that tag"),
         ({"op": "dot_general", "count": 5}, "wins 4 values, but count = 5"),
+        ({"op": "{constant,maximum}", "spec": ["data"]}, r'shape = \["\*", "\*"\]'),
         ({"op": "maximum", "spec": [None] * 3}, "longer than the rank(?s:.*)`op` or `shape`"),
     ],
 )

@@ -1,0 +1,77 @@
+"""Whether a value is an output of a scope: made in it, and used outside."""
+
+from enum import IntEnum
+
+from tenzr_mlir.ir.bindings import ir
+from tenzr_mlir.model.dataflow import CONDUITS, TERMINATORS, VIEWS, Flow, targets, uses
+from tenzr_mlir.model.graph import WHILE, Site
+from tenzr_mlir.model.scopes import Scope, Stage
+
+_STACK = "stablehlo.dynamic_update_slice"
+# How a scan stacks a residual for the backward pass, and takes it out again.
+_MOVES = (VIEWS - {"stablehlo.convert"}) | {_STACK}
+
+
+class _Route(IntEnum):
+    """The furthest that a value has strayed on its way to a user."""
+
+    WITHIN = 0
+    OUTSIDE = 1  # through a loop's carry, or a view made outside the scope
+    STACKED = 2
+
+
+def leaves(site: Site, result: int, scope: Scope) -> bool:
+    """A value that is only kept for the scope's own backward pass does not count as leaving."""
+    pending = [(Flow(site.frame, site.node.op.results[result]), _Route.WITHIN)]
+    seen = set(pending)
+    while pending:
+        flow, arrived_by = pending.pop()
+        for user, operand in uses(flow):
+            kind, route = user.node.kind, arrived_by
+            onward = list(targets(user, operand))
+            if kind in TERMINATORS and user.node.parent is not None:
+                owner = Site(user.frame, user.node.parent)
+                if not (route or owner.node.kind.startswith("sdy.")) and _is_in(owner, scope):
+                    continue  # the loop's or branch's own result stands for it
+                if owner.node.kind == WHILE and not _is_carried(flow, operand):
+                    route = max(route, _Route.OUTSIDE)
+            elif kind in TERMINATORS:
+                if user.frame.caller is None:
+                    return True
+            elif kind in _MOVES and (route or not _is_in(user, scope)):
+                onward = [Flow(user.frame, user.node.op.results[0])]
+                route = max(route, _Route.STACKED if kind == _STACK else _Route.OUTSIDE)
+            elif kind not in CONDUITS and (not _is_in(user, scope) or _reenters(site, user, route)):
+                return True
+            fresh = {(target, route) for target in onward} - seen
+            seen |= fresh
+            pending += fresh
+    return False
+
+
+def _reenters(maker: Site, user: Site, route: _Route) -> bool:
+    """Whether the user belongs to another run of the scope, such as a scan's next layer."""
+    stage = maker.stack.stage
+    if stage is Stage.RECOMPUTED and route is _Route.STACKED:
+        return False  # saved for an inner remat
+    return route is not _Route.WITHIN and user.stack.stage is stage
+
+
+def _is_in(site: Site, scope: Scope) -> bool:
+    own = site.stack.scope
+    if own[: len(scope)] == scope:
+        return True
+    # JAX hoists invariants out of a differentiated scan, and names them without the scopes
+    # around that scan. So look for `scope` with those put back.
+    for loop in site.around(WHILE):
+        prefix = loop.stack.scope
+        for shared in range(min(len(prefix), len(scope))):
+            restored = prefix + scope[shared:]
+            if prefix[:shared] == scope[:shared] and own[: len(restored)] == restored:
+                return True
+    return False
+
+
+def _is_carried(flow: Flow, position: int) -> bool:
+    """Whether a loop yields its own argument, unchanged."""
+    return isinstance(flow.value, ir.BlockArgument) and flow.value.arg_number == position
