@@ -1,11 +1,13 @@
 """What every pass shares."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from tenzr_mlir.errors import TenzrError
+from tenzr_mlir.errors import TenzrError, warn
 from tenzr_mlir.ir.bindings import ir, passmanager, sdy_context
 from tenzr_mlir.ir.serialization import verify
+from tenzr_mlir.model.shardings import Meshes
 
 
 class Pass(ABC):
@@ -22,11 +24,13 @@ class Pass(ABC):
                 "`tenzr_mlir.shard` takes other sources."
             )
         sdy_context(op.context)
+        Meshes(op)  # the verifier itself can crash on a bad one
         verify(op, "The module is not valid")
         # A rehearsal on a copy meets every refusal before the caller's module is touched.
         rehearsal = op.clone(ip=False)
         self._rewrite(rehearsal.operation)
-        self._rewrite(op)
+        for note in self._rewrite(op) or ():
+            warn(note)
 
     def add_to(self, pass_manager: passmanager.PassManager) -> None:
         """Append the pass to a manager that runs on modules."""
@@ -38,5 +42,5 @@ class Pass(ABC):
         pass_manager.add(run, name=type(self).__name__, argument=self.name, description=summary)
 
     @abstractmethod
-    def _rewrite(self, module: ir.Operation) -> None:
-        """Do the work. This may stop halfway."""
+    def _rewrite(self, module: ir.Operation) -> Sequence[str] | None:
+        """Do the work, and return any warnings. This may stop halfway."""

@@ -33,8 +33,8 @@ def move_manual_computations(
     old = min(olds, key=describe_mesh)
     name = quote(name_of(computations[0].location) or MANUAL)
     with located(
-        f"The manual computation (shard_map) {name} cannot move from the mesh "
-        f"{describe_mesh(old)} to {describe_mesh(mesh)}"
+        f"The manual computation {name} (a shard_map, or a pmap's replicas) cannot move from the "
+        f"mesh {describe_mesh(old)} to {describe_mesh(mesh)}"
     ):
         if len(olds) > 1:
             raise TenzrError("others in the module are on other meshes.")

@@ -26,6 +26,7 @@ from tenzr_mlir.model.shardings import (
     unpack,
 )
 from tenzr_mlir.model.signature import WRAPPED_MAIN
+from tenzr_mlir.passes.check_shardings import check_shardings
 from tenzr_mlir.passes.collectives import require_whole_program
 from tenzr_mlir.passes.import_gspmd import import_gspmd
 from tenzr_mlir.passes.move_manual import move_manual_computations
@@ -54,7 +55,8 @@ def normalize(module: ir.Operation, mesh: Mesh, replace: bool) -> None:
         remove_attribute(op, RULE_RECORD)  # it numbers a rule of the plan that came before
         for sharding in shardings_of(op):
             if not (meshes.is_maximal(sharding) or (op.name == MANUAL and goes(sharding))):
-                _check_mesh(op, meshes.of(sharding), mesh, replace)
+                _check_mesh(op, meshes.of(sharding), mesh, replace, bool(manual))
+    check_shardings(module, remaining)
     move_manual_computations(module, manual, mesh)
     used = {each.mesh_or_ref.value for op in remaining for each in shardings_of(op)}
     for symbol, declaration in meshes.ops.items():
@@ -94,7 +96,7 @@ def _strip(op: ir.Operation, goes: Callable[[Any], bool]) -> bool:
     return bool(shardings_of(op))
 
 
-def _check_mesh(op: ir.Operation, own: Mesh, mesh: Mesh, replace: bool) -> None:
+def _check_mesh(op: ir.Operation, own: Mesh, mesh: Mesh, replace: bool, has_manual: bool) -> None:
     # An export does not record its devices' order, so a plan is free to choose one.
     if same_axes(own, mesh) and permutation(own) in ([], permutation(mesh)):
         return
@@ -105,4 +107,6 @@ def _check_mesh(op: ir.Operation, own: Mesh, mesh: Mesh, replace: bool) -> None:
     raise TenzrError(
         f"The module is already sharded on the mesh {theirs}, and the plan's mesh {differing}.\n  "
         'To discard its shardings, set existing = "replace".'
+        + " A shard_map, or a pmap's replicas, still needs its own axes there."
+        * has_manual
     )

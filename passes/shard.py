@@ -34,8 +34,8 @@ class Shard(Pass):
     def __post_init__(self) -> None:
         as_plan(self.plan)
 
-    def _rewrite(self, module: ir.Operation) -> None:
-        apply_plan(module, self.plan, None, Surroundings())
+    def _rewrite(self, module: ir.Operation) -> tuple[str, ...]:
+        return apply_plan(module, self.plan, None, Surroundings()).notes
 
 
 def apply_plan(

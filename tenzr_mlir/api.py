@@ -20,7 +20,7 @@ from tenzr_mlir.plan.reading_back import read_back
 from tenzr_mlir.plan.resolution import Resolution
 from tenzr_mlir.program import Program
 from tenzr_mlir.sharding import NamedSharding
-from tenzr_mlir.sharding._common import is_integer
+from tenzr_mlir.sharding.coercion import is_integer
 from tenzr_mlir.sharding.spec import as_spec
 from tenzr_mlir.sources import open_source, open_text
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tenzr_mlir.errors import TenzrError, located, plural, quote
+from tenzr_mlir.errors import TenzrError, located, plural, quote, warn
 from tenzr_mlir.files import PathLike, write_file
 from tenzr_mlir.ir import serialization
 from tenzr_mlir.ir.bindings import ir
@@ -15,7 +15,7 @@ from tenzr_mlir.ir.calls import check_calls
 from tenzr_mlir.model.model import Model, Value
 from tenzr_mlir.model.portable import portable_bytes
 from tenzr_mlir.model.shardings import Meshes
-from tenzr_mlir.model.signature import Layout, Outline, Tensor, read_signature
+from tenzr_mlir.model.signature import Layout, Outline, Tensor, read_signature, unlisted_tuples
 from tenzr_mlir.passes.export_gspmd import export_gspmd
 from tenzr_mlir.passes.import_gspmd import import_gspmd
 from tenzr_mlir.plan.resolution import Resolution
@@ -157,6 +157,8 @@ class Program:
             module = self.to_module()
         with located(self._name):
             signature = read_signature(module.operation, self._outline)
+            for warning in () if made else unlisted_tuples(module.operation):
+                warn(warning)
             tensors = (tuple(slot.tensor() for slot in side) for side in signature)
             return Layout(Meshes(module.operation).main(), *tensors)
 

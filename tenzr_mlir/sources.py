@@ -12,10 +12,12 @@ from tenzr_mlir.ir.bindings import ir
 from tenzr_mlir.ir.ops import attribute_value
 from tenzr_mlir.ir.probe import probe
 from tenzr_mlir.ir.serialization import is_bytecode, read_module, to_bytecode, verify
+from tenzr_mlir.model.shardings import Meshes
 from tenzr_mlir.program import Program
 
 MAX_BYTES = 2**36
-_ESCAPED_BYTE = re.compile(r"\\[89A-Fa-f][0-9A-Fa-f]")  # it may not be part of any character
+_ESCAPED_BYTE = re.compile(r"\\[89A-Fa-f][0-9A-Fa-f]")
+_MANY_ALIASES = 2000
 
 
 def open_source(source: Any) -> Program:
@@ -55,11 +57,11 @@ def open_text(text: str, name: str | None = None) -> Program:
             "is HLO text, not StableHLO. In JAX, write `lowered.as_text(debug_info=True)`, "
             "or use jax.export."
         )
+    # An escaped byte may be no character, and aliases can nest without any bracket.
+    if _ESCAPED_BYTE.search(text) or text.count("\n#") > _MANY_ALIASES:
+        probe(text.encode(errors="replace"))
     module = read_module(text)
-    code = to_bytecode(module.operation)
-    if _ESCAPED_BYTE.search(text):
-        probe(code)
-    return Program(code, name=name)
+    return Program(to_bytecode(module.operation), name=name)
 
 
 def _open_file(path: "str | os.PathLike[str]") -> Program:
@@ -94,5 +96,6 @@ def _open_bytes(data: bytes, name: str | None) -> Program:
 def _bytecode_of(module: ir.Operation) -> bytes:
     if module.name != "builtin.module":
         raise TenzrError(f"Expected a module, not {module.name}.")
+    Meshes(module)  # the verifier itself can crash on a bad one
     verify(module, "The module is not valid")
     return to_bytecode(module)

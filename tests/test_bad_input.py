@@ -2,8 +2,9 @@
 
 import contextlib
 
+import jax
 import pytest
-from support import assert_layout, mlp, mlp_export, mlp_inputs, plan
+from support import assert_layout, mlp, mlp_export, mlp_inputs, normal, plan
 
 import tenzr_mlir as tz
 
@@ -53,6 +54,12 @@ MODULES = {
         "replicas",
     ),
     "partitioned": (function(body=PARTITIONED), "already partitioned"),
+    "aliases": (
+        '#l0 = loc("a")\n'
+        + "".join(f'#l{i + 1} = loc("a"(#l{i}))\n' for i in range(200_000))
+        + function(attributes="loc(#l200000)"),
+        "nests too deeply",
+    ),
     "not UTF-8": (function(attributes='loc("\\FF")'), "not UTF-8"),
     "not UTF-8 result": (
         function().replace(f"-> {T}", f'-> ({T} {{jax.result_info = "\\FF"}})'),
@@ -82,6 +89,41 @@ def test_modules_that_load_but_cannot_go_to_jax(text, message):
     program = tz.loads(text)
     with pytest.raises(tz.TenzrError, match=message):
         program.to_exported()
+
+
+MANUAL = f"""%0 = sdy.manual_computation(%x) in_shardings=[<@m, [{{}}]>]
+  out_shardings=[<@m, [{{}}]>] manual_axes={{"a"}} (%y: {T}) {{
+  %1 = func.call @f(%y) : ({T}) -> {T}
+  sdy.return %1 : {T}
+}} : ({T}) -> {T}
+return %0 : {T}"""
+CONSTRAINED = f'%0 = sdy.sharding_constraint %x <@m, [{{"a"}}]> : {T}\n return %0 : {T}'
+
+
+@pytest.mark.parametrize(
+    ("functions", "message"),
+    [
+        (function(body=CONSTRAINED.replace('"a"', '"a":(1)2, "a":(3)2')), "cannot coexist"),
+        (function(body=MANUAL) + function("f", CONSTRAINED), "where that axis is manual"),
+    ],
+)
+def test_shardings_that_verify_but_abort_xla(functions, message):
+    program = tz.loads(f'sdy.mesh @m = <["a"=6]>\n{functions}')
+    with pytest.raises(tz.TenzrError, match=message):
+        tz.shard(program, tz.Plan({"a": 6}))
+    with pytest.raises(tz.TenzrError, match=message):
+        program.to_exported()
+
+
+def test_what_xla_cannot_compile():
+    body = f"%0 = stablehlo.custom_call @unknown(%x) : ({T}) -> {T}\n return %0 : {T}"
+    with pytest.raises(tz.TenzrError, match="XLA cannot compile"):
+        tz.shard(tz.loads(function(body=body)), plan())(normal(8))
+
+
+def test_a_real_pmap():
+    with pytest.raises(tz.TenzrError, match="replicas"):
+        tz.shard(jax.pmap(jax.numpy.sin).lower(normal(8)), plan(existing="replace"))
 
 
 @pytest.mark.parametrize("kind", ["exported", "portable"])

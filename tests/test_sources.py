@@ -75,3 +75,21 @@ def test_a_failed_save_leaves_the_old_file_whole(tmp_path):
     assert [(each.name, each.read_bytes()) for each in tmp_path.iterdir()] == [
         (target.name, b"old")
     ]
+
+
+def test_quantized_types():
+    program = tz.loads("""!q = tensor<8x!quant.uniform<i8:f32, 0.1>>
+    func.func @main(%a: tensor<8xf32>) -> !q {
+      %0 = stablehlo.uniform_quantize %a : (tensor<8xf32>) -> !q
+      return %0 : !q
+    }""")
+    sharded = tz.shard(program, plan({}, {"#0": ["model"]}))
+    assert tz.load(sharded.to_bytes()).results[0].spec == tz.P("model")
+
+
+def test_a_tuple_in_the_signature_is_reported():
+    with pytest.warns(tz.TenzrWarning, match="has a tuple"):
+        program = tz.loads("""func.func @main(%t: tuple<tensor<8xf32>>, %a: tensor<8xf32>) {
+          return
+        }""")
+    assert [each.path for each in program.arguments] == ["#1"]

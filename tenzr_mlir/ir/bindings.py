@@ -53,6 +53,8 @@ def new_context() -> ir.Context:
     stablehlo.register_dialect(context)
     _chlo.register_dialect(context)
     _mhlo.register_mhlo_dialect(context)
+    # The only way to the quant dialect: reading an artifact loads it.
+    stablehlo.deserialize_portable_artifact(context, b"module {}")
     return context
 
 

@@ -1,4 +1,4 @@
-"""A first reading of stored bytecode, in a process of its own.
+"""A first reading of a stored module, in a process of its own.
 
 One damaged byte can make MLIR's reader crash or loop, and the bindings abort on a name that is
 not UTF-8. Neither can be caught, so a child process meets them first.
@@ -12,14 +12,14 @@ from tenzr_mlir.errors import TenzrError
 from tenzr_mlir.ir.bindings import ir
 from tenzr_mlir.ir.locations import parts
 from tenzr_mlir.ir.ops import blocks, nested_ops
-from tenzr_mlir.ir.serialization import read_module
+from tenzr_mlir.ir.serialization import is_bytecode, read_module, to_bytecode
 
 _SECONDS = 30
 _BYTES_A_SECOND = 2**20
 
 
 def probe(code: bytes) -> None:
-    """Refuse bytecode that kills its reader. A mere error is left for our own reading to report."""
+    """Refuse a module that kills its reader. A mere error is left for our own reading to report."""
     try:
         status = subprocess.run(
             [sys.executable, "-P", "-m", __name__],
@@ -31,7 +31,9 @@ def probe(code: bytes) -> None:
     except subprocess.TimeoutExpired as error:
         raise TenzrError("is damaged: MLIR's reader does not come to an end of it.") from error
     if status not in (0, 1):
-        raise TenzrError("is damaged, or has a name that is not UTF-8: it crashes MLIR's reader.")
+        raise TenzrError(
+            "crashes MLIR's reader: it is damaged, nests too deeply, or a name is not UTF-8."
+        )
 
 
 def _read_every_name(module: ir.Module) -> set[str]:
@@ -49,4 +51,8 @@ def _read_every_name(module: ir.Module) -> set[str]:
 
 
 if __name__ == "__main__":
-    _read_every_name(read_module(sys.stdin.buffer.read()))
+    data = sys.stdin.buffer.read()
+    parsed = read_module(data if is_bytecode(data) else data.decode())
+    _read_every_name(parsed)
+    if not is_bytecode(data):
+        to_bytecode(parsed.operation)

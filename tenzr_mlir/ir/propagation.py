@@ -1,9 +1,10 @@
 """Shardy's propagation, run on a copy."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from jaxlib import _jax
 
+from tenzr_mlir.errors import TenzrError
 from tenzr_mlir.ir.bindings import ir, passmanager, refusing
 from tenzr_mlir.ir.builders import add_zero, replace_with_call
 from tenzr_mlir.ir.calls import check_calls, entry_function
@@ -16,23 +17,35 @@ from tenzr_mlir.ir.ops import (
 )
 from tenzr_mlir.ir.serialization import copy_module, read_module, to_bytecode, to_portable
 
+Shapes = Mapping[int, Sequence[int]]
 
-def propagated(module: ir.Operation, shapes: Mapping[int, Sequence[int]]) -> ir.Module:
+
+def propagated(module: ir.Operation, samples: Iterable[Shapes]) -> ir.Module:
     """A copy of the module in which Shardy has decided every open sharding.
 
-    Shardy needs static shapes, so `shapes` gives one for each argument that has none.
+    Shardy needs static shapes. Each sample gives one for every argument that has none, and the
+    first that the module accepts is used.
     """
     check_calls(module)
-    copy = copy_module(module)
-    entry = entry_function(copy.operation)
-    entry.attributes["sym_name"] = ir.StringAttr.get("main", copy.context)  # Shardy's only entry
-    if shapes:
-        copy = _refined(copy, entry, shapes)
+    copy = _static_copy(module, samples)
     copy = _without_opaque_ops(copy)
     with copy.context, refusing(copy.context, "Shardy's propagation failed"):
         pipeline = passmanager.PassManager.parse("builtin.module(sdy-propagation-pipeline)")
         pipeline.run(copy.operation)
     return copy
+
+
+def _static_copy(module: ir.Operation, samples: Iterable[Shapes]) -> ir.Module:
+    refusals = []
+    for shapes in samples:
+        copy = copy_module(module)
+        entry = entry_function(copy.operation)
+        entry.attributes["sym_name"] = ir.StringAttr.get("main", copy.context)  # Shardy's entry
+        try:
+            return _refined(copy, entry, shapes) if shapes else copy
+        except TenzrError as refusal:
+            refusals.append(refusal)
+    raise refusals[0]
 
 
 def _without_opaque_ops(module: ir.Module) -> ir.Module:
@@ -45,9 +58,7 @@ def _without_opaque_ops(module: ir.Module) -> ir.Module:
     return module
 
 
-def _refined(
-    module: ir.Module, entry: ir.Operation, shapes: Mapping[int, Sequence[int]]
-) -> ir.Module:
+def _refined(module: ir.Module, entry: ir.Operation, shapes: Shapes) -> ir.Module:
     body = entry.regions[0].blocks[0]
     attributes = signature_attributes(entry, "arg_attrs")
     with module.context, ir.Location.unknown(), ir.InsertionPoint.at_block_begin(body):
@@ -66,7 +77,7 @@ def _refined(
     with refusing(module.context, "The symbolic shapes cannot be made static for Shardy"):
         refined = _jax.mlir.refine_polymorphic_shapes(
             to_bytecode(module.operation),
-            enable_shape_assertions=False,
+            enable_shape_assertions=True,
             validate_static_shapes=True,
             enable_shardy=True,
         )

@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from tenzr_mlir.ir.bindings import ir, refusing
+from tenzr_mlir.ir.bindings import ir
 from tenzr_mlir.ir.builders import CONSTANT
 from tenzr_mlir.ir.ops import attribute, update_signature
 from tenzr_mlir.ir.serialization import to_bytecode
+from tenzr_mlir.ir.xla import evaluate
 from tenzr_mlir.model.types import TensorType, tensor_type
 
 if TYPE_CHECKING:
@@ -61,18 +62,7 @@ def read_values(constant: ir.Operation) -> "NDArray[Any]":
     try:
         return np.array(memoryview(contents(constant)))
     except (TypeError, BufferError):  # Python's buffers have no bf16, for one
-        return np.array(_evaluate(constant))
-
-
-def _evaluate(constant: ir.Operation) -> Any:
-    """Have XLA return the constant, on a client of its own so that JAX stays unstarted."""
-    from jaxlib import xla_client
-
-    module = _module_returning(constant)
-    client: Any = xla_client.make_cpu_client(num_devices=1)
-    with refusing(constant.context, "XLA cannot read a constant"):
-        code, options = to_bytecode(module.operation), xla_client.CompileOptions()
-        return client.compile_and_load(code, client.devices(), options).execute([])[0]
+        return np.array(evaluate(_module_returning(constant)))
 
 
 def _module_returning(constant: ir.Operation) -> ir.Module:

@@ -41,14 +41,18 @@ def envelope_of(exported: Exported, vjp_order: int = 0) -> Envelope:
 def envelope_of_lowered(lowered: Any, name: str) -> Envelope:
     details = lowered._lowering.compile_args
     in_avals = jax.tree.leaves(lowered.in_avals)
+    kept = sorted(details["kept_var_idx"])
+    inputs = dict(zip(kept, details["in_shardings"], strict=False))
     template = _template(
+        _in_named_shardings=tuple(_memory_only(inputs.get(n)) for n in range(len(in_avals))),
+        _out_named_shardings=tuple(map(_memory_only, details["out_shardings"])),
         fun_name=name,
         in_tree=lowered.in_tree,
         in_avals=tuple(in_avals),
         out_tree=lowered.out_tree,
         out_avals=tuple(details["global_out_avals"]),
         platforms=tuple(lowered._lowering._platforms),
-        module_kept_var_idx=tuple(sorted(details["kept_var_idx"])),
+        module_kept_var_idx=tuple(kept),
         ordered_effects=tuple(details["ordered_effects"]),
         unordered_effects=tuple(details["unordered_effects"]),
     )
@@ -223,10 +227,9 @@ def _type(aval: Any) -> TensorType:
     return TensorType(shape, MLIR_DTYPES.get(str(aval.dtype), str(aval.dtype)), aval.dtype.itemsize)
 
 
-def _sample(shape: Sequence[Any], size: Any) -> list[int]:
-    """The shape when every symbol is `size`."""
+def _sample(shape: Sequence[Any], sizes: Any) -> list[int]:
     return [
-        int(each._evaluate(dict.fromkeys(each._get_vars(), size)))
+        int(each._evaluate({name: sizes[name] for name in sorted(each._get_vars())}))
         if jax.export.is_symbolic_dim(each)
         else each
         for each in shape
@@ -247,6 +250,13 @@ def _without_sharding(aval: Any) -> Any:
         return jax.core.ShapedArray(
             aval.shape, aval.dtype, aval.weak_type, memory_space=aval.memory_space
         )
+
+
+def _memory_only(sharding: Any) -> jax.NamedSharding | None:
+    """A template's shardings serve only to say which memory each tensor lies in."""
+    if (kind := getattr(sharding, "memory_kind", None)) in (None, "device"):
+        return None
+    return jax.NamedSharding(jax.sharding.AbstractMesh((), ()), jax.P(), memory_kind=kind)
 
 
 def _sharding(named: Any) -> NamedSharding | None:

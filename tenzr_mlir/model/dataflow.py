@@ -1,5 +1,6 @@
 """Where a value comes from and where it goes, across calls, loops and branches."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -110,8 +111,8 @@ def _could_hold_sizes(value: SsaValue) -> bool:
     return (
         isinstance(type, ir.RankedTensorType)
         and isinstance(type.element_type, ir.IntegerType | ir.IndexType)
-        and type.rank <= 1
-        and all(0 <= size <= 32 for size in type.shape)
+        and type.has_static_shape
+        and math.prod(type.shape) <= 64
     )
 
 

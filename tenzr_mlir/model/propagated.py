@@ -1,27 +1,38 @@
 """What Shardy chooses for the arguments and results that are open."""
 
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import chain, repeat
+
 from tenzr_mlir.ir.bindings import ir
 from tenzr_mlir.ir.calls import entry_function
 from tenzr_mlir.ir.ops import signature_types
 from tenzr_mlir.ir.propagation import propagated
 from tenzr_mlir.model.signature import Outline, Signature, read_signature
 
-_SMALLEST_SAMPLE = 128
-
 
 def propagated_signature(module: ir.Operation, outline: Outline | None, devices: int) -> Signature:
-    # A symbolic size stands in as one that every axis divides.
-    size = -(-_SMALLEST_SAMPLE // devices) * devices
     types = signature_types(entry_function(module), "arg_attrs")
-    shapes = {}
-    for slot in read_signature(module, outline).arguments:
-        if slot.position is not None and slot.type.nbytes is None:
-            physical = ir.RankedTensorType(types[slot.position]).shape
-            sample = outline.arguments[slot.number].sample if outline else None
-            known = sample(size) if sample else []
-            shapes[slot.position] = [
-                *known,
-                *(n if n >= 0 else size for n in physical[len(known) :]),
-            ]
-    answer = propagated(module, shapes)
+    arguments = read_signature(module, outline).arguments
+
+    def shapes(sizes: Iterator[int]) -> dict[int, list[int]]:
+        symbols: dict[str, int] = defaultdict(lambda: next(sizes))
+        static = {}
+        for slot in arguments:
+            if slot.position is not None and not all(isinstance(n, int) for n in slot.type.shape):
+                sample = outline.arguments[slot.number].sample if outline else None
+                known = sample(symbols) if sample else []
+                rest = ir.RankedTensorType(types[slot.position]).shape[len(known) :]
+                static[slot.position] = [*known, *(n if n >= 0 else symbols["?"] for n in rest)]
+        return static
+
+    answer = propagated(module, map(shapes, _stand_ins(devices)))
     return read_signature(answer.operation, outline)
+
+
+def _stand_ins(devices: int) -> Iterator[Iterator[int]]:
+    """Sizes to try for the symbols. Only the module's own assertions know their bounds."""
+    # Those that every axis divides come first.
+    for base in (*(devices * 4**power for power in range(8)), 4, 2, 1):
+        for ratios in ((1,), (1, 4, 16), (16, 4, 1), (1, 64), (64, 1)):
+            yield chain((base * ratio for ratio in ratios), repeat(base * ratios[-1]))

@@ -59,13 +59,16 @@ class Meshes:
         """Whether it is a real layout. One device is, only if a plan asked for it."""
         return mesh.size > (0 if PLAN_RECORD in self._module.attributes else 1)
 
+    def used(self) -> Iterator[Mesh]:
+        """The mesh of each sharding, if it counts."""
+        shardings = (each for op in nested_ops(self._module) for each in shardings_of(op))
+        return filter(self.counts, map(self.of, shardings))
+
     def main(self) -> Mesh | None:
         """The mesh that the module is laid out on."""
         if PLAN_RECORD in self._module.attributes:
-            meshes: Iterator[Mesh] = iter(self.declared.values())
-        else:
-            meshes = (self.of(each) for op in nested_ops(self._module) for each in shardings_of(op))
-        return next(filter(self.counts, meshes), None)
+            return next(filter(self.counts, self.declared.values()), None)
+        return next(self.used(), None)
 
     def _with_devices(self, mesh: Mesh) -> Mesh:
         ids = attribute(self._module, DEVICES_RECORD)

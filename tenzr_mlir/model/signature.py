@@ -1,6 +1,6 @@
 """A model's arguments and results, as its caller sees them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ from tenzr_mlir.ir.bindings import ir
 from tenzr_mlir.ir.calls import entry_function
 from tenzr_mlir.ir.locations import name_of
 from tenzr_mlir.ir.ops import (
+    SIDES,
     Side,
     attribute_value,
     signature_attributes,
@@ -49,7 +50,7 @@ class Leaf(NamedTuple):
     parameter: int | str = 0  # the position or keyword that it was passed in
     subpath: str = ""  # its path inside that parameter
     sharding: NamedSharding | None = None
-    sample: Callable[[int], list[int]] | None = None  # its shape if every symbol had that size
+    sample: Callable[[Mapping[str, int]], list[int]] | None = None  # its shape at those sizes
 
 
 class Outline(NamedTuple):
@@ -101,12 +102,20 @@ def read_signature(module: ir.Operation, outline: Outline | None = None) -> Sign
     )
     arguments = list(_slots(entry, "arg_attrs", _argument_paths(named, from_jax), meshes))
     results = list(_slots(entry, "res_attrs", _result_paths(named), meshes))
+    arguments = list(_with_donors_paired(entry, arguments, results))
     if outline is not None:
         arguments = _with_dropped(_fitted(arguments, outline.arguments, outline.kept), outline)
         for number, path in enumerate(outline.paths):
             arguments[number] = arguments[number]._replace(path=path)
         results = _fitted(results, outline.results, range(len(outline.results)))
     return Signature(_numbered(arguments), _numbered(results))
+
+
+def unlisted_tuples(module: ir.Operation) -> Iterator[str]:
+    """A warning, if the signature has tensors that no rule can reach."""
+    entry = entry_function(module)
+    if any(isinstance(t, ir.TupleType) for side in SIDES for t in signature_types(entry, side)):
+        yield "The signature has a tuple. Its tensors are not listed, and no rule can name them."
 
 
 def closed_spec(slot: Slot) -> PartitionSpec:
@@ -147,6 +156,25 @@ def _slots(entry: ir.Operation, side: Side, paths: list[str], meshes: Meshes) ->
             sharding = _sharding(attributes, meshes)
             yield Slot(paths[position], number, type, position, sharding, donated_to)
         number += 1
+
+
+def _with_donors_paired(
+    entry: ir.Operation, arguments: list[Slot], results: list[Slot]
+) -> Iterator[Slot]:
+    """On several devices JAX leaves the pairing to XLA. On one, it pairs by type, in order."""
+    attributes = signature_attributes(entry, "arg_attrs")
+    taken = {slot.donated_to for slot in arguments}
+    free: dict[TensorType, list[int | None]] = {}
+    for result in reversed(results):
+        if result.position not in taken:
+            free.setdefault(result.type, []).append(result.position)
+    for slot in arguments:
+        is_donor = getattr(attributes[slot.position or 0].get("jax.buffer_donor"), "value", False)
+        yield (
+            slot._replace(donated_to=free[slot.type].pop())
+            if is_donor and free.get(slot.type)
+            else slot
+        )
 
 
 def _sharding(attributes: dict[str, Any], meshes: Meshes) -> NamedSharding | None:

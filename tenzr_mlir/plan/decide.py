@@ -11,6 +11,7 @@ from tenzr_mlir.model.constants import LARGE, weights
 from tenzr_mlir.model.dataflow import constraints_on
 from tenzr_mlir.model.graph import Site
 from tenzr_mlir.model.model import Model
+from tenzr_mlir.model.signature import unlisted_tuples
 from tenzr_mlir.model.types import describe_bytes
 from tenzr_mlir.plan import verdicts
 from tenzr_mlir.plan.constraining import Win, rule_label, wins
@@ -59,7 +60,13 @@ def decide(model: Model, plan: Plan, around: Surroundings) -> Decisions:
     rules = (*judge.paths(placer, "args"), *judge.paths(placer, "results"), *judge.values(won))
     judge.raise_problems()
     arguments, results = placer.settle()
-    notes = (*placer.notes, *judge.notes, *_baked_weights(model, plan), *_odd_axes(plan))
+    notes = (
+        *placer.notes,
+        *judge.notes,
+        *_baked_weights(model, plan),
+        *_odd_axes(plan),
+        *unlisted_tuples(model.module),
+    )
     values = tuple(win.constraint() for win in won)
     return Decisions(
         Resolution(plan.mesh, arguments, results, values, rules, notes),

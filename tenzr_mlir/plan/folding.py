@@ -5,9 +5,11 @@ import re
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import TypeVar
 
-from tenzr_mlir.plan.patterns import MAX_ALTERNATIVES, MAX_LENGTH, escape
+from tenzr_mlir.plan.patterns import MAX_ALTERNATIVES, escape
 
 Item = TypeVar("Item")
+_LONGEST = 50
+_BATCH = 10
 _NUMBER = re.compile(r"([0-9]{1,9})")
 
 
@@ -26,17 +28,21 @@ def fold(
 def _patterns(family: list[tuple[list[str], Item]]) -> Iterator[tuple[str, list[Item]]]:
     columns = [list(dict.fromkeys(column)) for column in zip(*(p for p, _ in family), strict=True)]
     combinations = math.prod(map(len, columns))
-    text = "".join(map(_choices, columns))
+    choices = list(map(_choices, columns))
     is_exact = combinations == len({tuple(parts) for parts, _ in family})
-    if combinations == 1 or (
-        is_exact and combinations <= MAX_ALTERNATIVES and len(text) <= MAX_LENGTH
-    ):
-        yield text, [item for _, item in family]
+    unwieldy = [i for i, text in enumerate(choices) if len(columns[i]) > 1 and len(text) > _LONGEST]
+    if is_exact and not unwieldy and combinations <= MAX_ALTERNATIVES:
+        yield "".join(choices), [item for _, item in family]
         return
-    first = next(index for index, column in enumerate(columns) if len(column) > 1)
-    groups: dict[str, list[tuple[list[str], Item]]] = {}
+    at = next(iter(unwieldy + [i for i, column in enumerate(columns) if len(column) > 1]))
+    # Numbers with no rhythm go into shorter lists; other differences get a pattern each.
+    batch = {
+        number: i // _BATCH if unwieldy and len(columns[at]) > _BATCH else i
+        for i, number in enumerate(columns[at])
+    }
+    groups: dict[int, list[tuple[list[str], Item]]] = {}
     for parts, item in family:
-        groups.setdefault(parts[first], []).append((parts, item))
+        groups.setdefault(batch[parts[at]], []).append((parts, item))
     for group in groups.values():
         yield from _patterns(group)
 

@@ -13,7 +13,7 @@ from tenzr_mlir.plan import toml
 from tenzr_mlir.plan.patterns import pattern, wildcard_sources
 from tenzr_mlir.plan.rules import PathRule, Rule, one_of, rule_from_table, rule_table
 from tenzr_mlir.sharding import Mesh, PartitionSpec
-from tenzr_mlir.sharding._common import as_list, is_text
+from tenzr_mlir.sharding.coercion import as_list, is_text
 from tenzr_mlir.sharding.mesh import as_mesh, axis_sizes, custom_order, describe_mesh, same_axes
 from tenzr_mlir.sharding.spec import RESERVED_WORDS, Dim, dims_of, plain_spec, with_dims
 

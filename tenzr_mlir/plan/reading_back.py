@@ -22,6 +22,7 @@ from tenzr_mlir.plan.placing import Placer
 from tenzr_mlir.plan.plan import Plan, revised
 from tenzr_mlir.plan.rules import Rule
 from tenzr_mlir.sharding import PartitionSpec
+from tenzr_mlir.sharding.mesh import describe_mesh, same_axes
 from tenzr_mlir.sharding.reading import read_spec
 from tenzr_mlir.sharding.spec import axes_of
 
@@ -37,6 +38,11 @@ def read_back(model: Model) -> Plan:
     meshes = Meshes(model.module)
     if (mesh := meshes.main()) is None:
         raise TenzrError("The module is not sharded, so there is no plan to read.")
+    if others := [each for each in meshes.used() if not same_axes(each, mesh)]:
+        raise TenzrError(
+            f"The module is sharded on several meshes, {describe_mesh(mesh)} and "
+            f"{describe_mesh(others[0])}, and a plan has one."
+        )
     found = [
         (site, position, read_spec(sharding))
         for site in model.graph.root.sites()

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 from tenzr_mlir.errors import TenzrError, located, quote, suggest
 from tenzr_mlir.plan.patterns import pattern
 from tenzr_mlir.sharding import Mesh, PartitionSpec
-from tenzr_mlir.sharding._common import as_list, is_integer, is_text
+from tenzr_mlir.sharding.coercion import as_list, is_integer, is_text
 from tenzr_mlir.sharding.named import as_sharding, is_sharding
 from tenzr_mlir.sharding.spec import as_spec, plain_spec
 

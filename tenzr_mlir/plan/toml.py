@@ -6,8 +6,6 @@ import tomllib
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-import tomlkit
-
 from tenzr_mlir.errors import TenzrError, located, quote, suggest
 from tenzr_mlir.sharding import Mesh
 from tenzr_mlir.sharding.mesh import as_mesh
@@ -57,12 +55,18 @@ def render(
 
 
 def _lines(table: Mapping[str, Any]) -> list[str]:
+    import tomlkit  # only writing needs it
+
     return [f"{tomlkit.key(key).as_string()} = {_value(value)}" for key, value in table.items()]
 
 
 def _value(value: Any) -> str:
+    import tomlkit
+
     if isinstance(value, dict):
         return f"{{ {', '.join(_lines(value))} }}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_value, value))}]"
     return str(tomlkit.item(value).as_string())
 
 
@@ -85,6 +89,8 @@ def _offending_line(text: str, message: str) -> str:
     key, _, value = line.partition("=")
     if set(line) & set("\u2018\u2019\u201c\u201d"):
         hint = 'Use straight quotes (").'
+    elif odd := [each for each in line if each.isspace() and each not in " \t"]:
+        hint = f"TOML does not take {ascii(odd[0])} for a space or a line break."
     elif key[:1] not in "\"'[" and set(key) & set("/*{"):
         hint = f"Quote this key: {quote(key.strip())}."
     elif "Invalid value" in message and re.search(r"(^|[\[,])\s*[\w?.*]", value):

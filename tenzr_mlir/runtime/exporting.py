@@ -18,6 +18,7 @@ from tenzr_mlir.model.portable import portable_bytes
 from tenzr_mlir.model.propagated import propagated_signature
 from tenzr_mlir.model.shardings import DEVICES_RECORD, Meshes, partition_count, shardings_of
 from tenzr_mlir.model.signature import Layout, Slot, Tensor, closed_spec
+from tenzr_mlir.passes.check_shardings import check_shardings
 from tenzr_mlir.passes.collectives import require_whole_program
 from tenzr_mlir.passes.declare_mesh import redeclare
 from tenzr_mlir.passes.import_gspmd import import_gspmd
@@ -55,6 +56,7 @@ def _prepare(module: ir.Operation) -> None:
     require_whole_program(module)
     import_gspmd(module)
     _check_runnable(module)
+    check_shardings(module, nested_ops(module))
     _leave_device_order_to_jax(module)
     entry_function(module).attributes["sym_name"] = ir.StringAttr.get("main", module.context)
 

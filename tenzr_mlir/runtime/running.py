@@ -48,10 +48,14 @@ class Runner:
                 results = self._jitted(False, list(map(self._placed, leaves, self._shardings)))
         except (ValueError, TypeError) as error:
             raise TenzrError(f"The inputs do not fit the program: {error}") from error
+        except jax.errors.JaxRuntimeError as error:
+            raise TenzrError(f"XLA cannot compile or run the program: {error}") from error
         return self._exported.out_tree.unflatten(results)
 
     def _concrete(self, sharding: Any) -> Any:
-        return None if sharding is None or not self._mesh else sharding.update(mesh=self._mesh)
+        if sharding is None or not self._mesh:
+            return None
+        return sharding.update(mesh=_reshaped(self._mesh, sharding.mesh))
 
     def _placed(self, leaf: Any, sharding: Any) -> Any:
         if sharding is None and self._mesh and _is_elsewhere(leaf, self._mesh):
@@ -68,10 +72,15 @@ def _runtime_mesh(exported: Any, mesh: Mesh | None, shardings: list[Any]) -> Any
         return None
     runtime = (mesh or Mesh([exported.nr_devices], ["devices"])).to_jax()
     own = next((each.mesh for each in shardings if each is not None), None)
-    if own is None or own.size != runtime.size:
-        return runtime
-    devices = runtime.devices.reshape(own.axis_sizes)
-    return jax.sharding.Mesh(devices, own.axis_names, axis_types=own.axis_types)
+    return runtime if own is None else _reshaped(runtime, own)
+
+
+def _reshaped(devices: jax.sharding.Mesh, axes: Any) -> jax.sharding.Mesh:
+    """An export can use several meshes of one size."""
+    if axes.size != devices.size or axes.empty:
+        return devices
+    grid = devices.devices.reshape(axes.axis_sizes)
+    return jax.sharding.Mesh(grid, axes.axis_names, axis_types=axes.axis_types)
 
 
 def _is_elsewhere(leaf: Any, mesh: jax.sharding.Mesh) -> bool:

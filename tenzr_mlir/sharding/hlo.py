@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from tenzr_mlir.errors import TenzrError, located, quote
+from tenzr_mlir.ir.xla import parse_op_sharding
 from tenzr_mlir.sharding.mesh import MAX_AXES, MAX_DEVICES
 
 _NUMBERS = r"\d{1,9}(?:,\d{1,9})*+"
@@ -62,10 +63,7 @@ def _from_text(text: str) -> HloSharding:
 
 
 def _from_proto(data: bytes) -> list[HloSharding]:
-    from jaxlib.xla_client import OpSharding
-
-    proto = OpSharding()
-    proto.ParseFromString(data)
+    proto = parse_op_sharding(data)
     with located(f"The GSPMD sharding {data[:60]!r}"):
         # Parsing reports no failure. An empty proto means replicated.
         if (

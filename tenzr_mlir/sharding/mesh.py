@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from tenzr_mlir.errors import TenzrError, plural, quote, suggest
 from tenzr_mlir.ir.bindings import ir, sdy, sdy_context
 from tenzr_mlir.ir.builders import mesh_op
-from tenzr_mlir.sharding._common import as_list, is_integer, is_jax, is_text
+from tenzr_mlir.sharding.coercion import as_list, is_integer, is_jax, is_text
 from tenzr_mlir.sharding.spec import RESERVED_WORDS
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from tenzr_mlir.errors import TenzrError
 from tenzr_mlir.ir.bindings import ir, refusing, sdy, sdy_context
-from tenzr_mlir.sharding._common import as_shape, is_integer, is_jax
+from tenzr_mlir.sharding.coercion import as_shape, is_integer, is_jax
 from tenzr_mlir.sharding.gspmd import gspmd_string
 from tenzr_mlir.sharding.mesh import Mesh, as_mesh, checked_symbol
 from tenzr_mlir.sharding.spec import Dim, PartitionSpec, as_spec, axes_of, dims_of, padded

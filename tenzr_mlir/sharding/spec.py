@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Final, NamedTuple
 
 from tenzr_mlir.errors import TenzrError, plural, quote
 from tenzr_mlir.ir.bindings import ir, sdy, sdy_context
-from tenzr_mlir.sharding._common import is_integer, is_jax, is_text
+from tenzr_mlir.sharding.coercion import is_integer, is_jax, is_text
 
 if TYPE_CHECKING:
     import jax

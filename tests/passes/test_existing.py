@@ -226,3 +226,13 @@ def test_what_no_rule_can_name_is_kept_and_reported():
         assert tz.extract_plan(exported).existing == "keep"
     with pytest.raises(tz.TenzrError, match="not sharded"):
         tz.extract_plan(mlp_export())
+
+
+def test_a_source_on_two_meshes():
+    eight = tz.Mesh([8], ["z"])
+    jitted = jax.jit(jnp.add, in_shardings=(on(MESH, "data"), on(eight, "z")))
+    program = tz.load(jax.export.export(jitted)(X, X))
+    assert_close(program(X, X), X + X)
+    with pytest.raises(tz.TenzrError, match="several meshes"):
+        tz.extract_plan(program)
+    assert_layout(tz.shard(program, plan({"**": ["model"]}, existing="replace"))(X, X), "model")

@@ -76,6 +76,7 @@ def test_other_encodings_are_named(tmp_path, encoding):
         (HEAD + "[args]\nparams/w = ['data']", 'Quote this key: "params/w"'),
         (HEAD + "[args]\nx = [None, 'data']", "(?s)line 5.*Words need quotes"),
         (HEAD + "[args]\nx = [“data”]", "straight quotes"),
+        (HEAD + "[args]\nx =\u00a0[]", "does not take '.xa0' for a space"),
         (HEAD + "[args]\nx = 'data'", r'like \["data"\]'),
         (HEAD + "[args]\nx = ['modle']", r'\[args\] "x": There is no axis "modle". Did you'),
         (HEAD + "[args]\nx = []\nx = []", "only once"),

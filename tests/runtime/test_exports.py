@@ -62,6 +62,43 @@ def test_one_artifact_runs_at_several_batch_sizes(platforms, unmatched):
         assert_layout(result, "data")
 
 
+def test_shape_computations_take_no_constraint():
+    def model(x):
+        return jnp.cumsum(jnp.concatenate([x, x], 1), 0)
+
+    rule = tz.Rule(op="{concatenate,reshape}", spec=["data"], count=1)
+    result = stored(export(model, symbolic("b, 8")), plan(values=[rule]))(X)
+    assert_close(result, model(X))
+
+
+def test_propagation_respects_the_bounds_of_symbols():
+    shape = jax.export.symbolic_shape("b, t", constraints=["t <= 12", "b >= 2 * t"])
+    exported = export(
+        lambda x: x + normal(12)[None] @ jnp.eye(12)[:, : x.shape[1]],
+        jax.ShapeDtypeStruct(shape, "float32"),
+    )
+    program = stored(exported.serialize(), plan({"x": ["data"]}, unmatched="propagate"))
+    assert program.results[0].spec == tz.P("data", None)
+    assert_close(program(normal(8, 3)), normal(8, 3) + normal(12)[:3])
+
+
+def test_donation_that_jax_left_to_xla():
+    placed = jax.NamedSharding(MESH.to_jax(), jax.P("data"))
+    exported = jax.export.export(jax.jit(lambda x: x + 1, in_shardings=placed, donate_argnums=0))(X)
+    assert "jax.buffer_donor" in exported.mlir_module()
+    assert tz.shard(exported, plan({"x": ["model"]})).results[0].spec == tz.P("model", None)
+    with pytest.raises(tz.TenzrError, match="donated argument x"):
+        tz.shard(exported, plan({"x": ["model"]}, {"result": ["data"]}))
+
+
+@pytest.mark.parametrize("make", [lambda f: f.lower(X), lambda f: jax.export.export(f)(X)])
+def test_memory_kinds_survive(make):
+    host = jax.NamedSharding(MESH.to_jax(), jax.P(), memory_kind="pinned_host")
+    result = stored(make(jax.jit(jnp.sin, out_shardings=host)), plan({}, {"*": ["model"]}))(X)
+    assert result.sharding.memory_kind == "pinned_host"
+    assert_layout(result, "model")
+
+
 def test_several_platforms_with_static_shapes():
     def model(x):
         return jax.lax.platform_dependent(x, cpu=jnp.sin, default=jnp.cos)

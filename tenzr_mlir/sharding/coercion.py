@@ -1,4 +1,4 @@
-"""What the sharding objects share."""
+"""Checking the plain values that callers pass."""
 
 import sys
 from collections.abc import Iterable
