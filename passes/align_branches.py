@@ -1,21 +1,43 @@
-"""Letting the branches of a conditional end in different constraints.
+"""Letting the branches of a conditional end in different constraints."""
 
-XLA's verifier wants one sharding on all the branches' last instructions. Where they differ,
-each branch gets a further constraint that is entirely open.
-"""
-
+from dataclasses import dataclass
 from typing import Any
 
 from tenzr_mlir.ir.bindings import SsaValue, ir
 from tenzr_mlir.ir.builders import CONSTRAINT, add_constraint
+from tenzr_mlir.ir.calls import check_calls, entry_names
 from tenzr_mlir.ir.ops import attribute, attribute_value, blocks, nested_ops, terminator, top_level
 from tenzr_mlir.model.graph import BRANCHES, CALL
 from tenzr_mlir.model.shardings import BRANCH_END
+from tenzr_mlir.passes.base import Pass
+from tenzr_mlir.passes.one_rule import find_mesh
+from tenzr_mlir.passes.options import TEXT, option
 from tenzr_mlir.sharding import UNCONSTRAINED, PartitionSpec
-from tenzr_mlir.sharding.named import sharding_attribute
+from tenzr_mlir.sharding.named import DeclaredMesh
 
 
-def align_branches(module: ir.Operation, mesh_symbol: str) -> None:
+@dataclass(frozen=True)
+class AlignBranches(Pass):
+    """Let the branches of a conditional end in different constraints.
+
+    XLA's verifier wants one sharding on all the branches' last instructions.
+
+    Needs: a declared mesh.
+
+    Leaves: where they differed, a further constraint at the end of each branch, entirely open.
+    """
+
+    name = "tenzr-align-branches"
+
+    mesh: str | None = option(TEXT, "The mesh's symbol, if there are several.", None)
+
+    def _rewrite(self, module: ir.Operation) -> None:
+        for entry in entry_names(top_level(module, "func.func")):
+            check_calls(module, entry)
+        align_branches(module, find_mesh(module, self.mesh))
+
+
+def align_branches(module: ir.Operation, mesh: DeclaredMesh) -> None:
     functions = top_level(module, "func.func")
     for op in nested_ops(module):
         # Several results are returned as a tuple, which has no sharding to compare.
@@ -25,7 +47,7 @@ def align_branches(module: ir.Operation, mesh_symbol: str) -> None:
         if len({_last_sharding(each.operands[0], functions) for each in returns} - {None}) < 2:
             continue
         spec = PartitionSpec(*[UNCONSTRAINED] * ir.RankedTensorType(op.results[0].type).rank)
-        sharding = sharding_attribute(spec, mesh_symbol, op.context)
+        sharding = mesh.sharding(spec)
         for each in returns:
             end = add_constraint(each.operands[0], sharding, op.location, ir.InsertionPoint(each))
             end.attributes[BRANCH_END] = ir.UnitAttr.get(op.context)

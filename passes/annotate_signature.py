@@ -1,39 +1,89 @@
 """Writing the shardings of arguments and results."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+from tenzr_mlir.errors import TenzrError
 from tenzr_mlir.ir.bindings import ir
-from tenzr_mlir.ir.calls import entry_function
 from tenzr_mlir.ir.ops import (
     SIDES,
     set_signature_attributes,
     signature_attributes,
     signature_types,
 )
+from tenzr_mlir.model.model import Model
 from tenzr_mlir.model.shardings import SHARDING
-from tenzr_mlir.model.signature import Signature
+from tenzr_mlir.passes.base import Pass
+from tenzr_mlir.passes.one_rule import apply_rule, find_mesh
+from tenzr_mlir.passes.options import AXES, FLAG, NUMBER, PATTERN, SPEC, TEXT, option
+from tenzr_mlir.plan.decide import Decisions
+from tenzr_mlir.plan.plan import Plan
 from tenzr_mlir.plan.resolution import Resolution
+from tenzr_mlir.plan.rules import PathRule
 from tenzr_mlir.sharding import PartitionSpec
-from tenzr_mlir.sharding.named import sharding_attribute
+from tenzr_mlir.sharding.named import DeclaredMesh
 from tenzr_mlir.sharding.spec import padded
 
 
-def annotate_signature(
-    module: ir.Operation, signature: Signature, resolution: Resolution, mesh_symbol: str
-) -> None:
-    """Set `sdy.sharding` on the entry function. What the source said, and is kept, stays as is."""
+@dataclass(frozen=True, kw_only=True)
+class AnnotateSignature(Pass):
+    """Set `sdy.sharding` on the arguments, or the results, that one pattern matches.
+
+    Needs: a declared mesh; `arg` or `result`; and `spec` or `like`.
+
+    Leaves: the sharding in place of any they had. The other of a donated pair follows.
+    """
+
+    name = "tenzr-annotate-signature"
+
+    arg: str | None = option(PATTERN, "The arguments' paths, or `#n`.", None)
+    result: str | None = option(PATTERN, "The results' paths, or `#n`.", None)
+    spec: Any = option(SPEC, "The sharding.", None)
+    like: str | None = option(PATTERN, "The argument whose sharding to take.", None)
+    replicated: Sequence[str] = option(AXES, "Axes that propagation may not add.", ())
+    unreduced: Sequence[str] = option(AXES, "Axes that hold partial sums.", ())
+    count: int | None = option(NUMBER, "Fail unless exactly so many match.", None)
+    optional: bool = option(FLAG, "Let nothing match.", False)
+    mesh: str | None = option(TEXT, "The mesh's symbol, if there are several.", None)
+
+    def __post_init__(self) -> None:
+        if (self.arg is None) == (self.result is None):
+            raise TenzrError("Give either `arg` or `result`.")
+        self._rule()
+
+    def _rule(self) -> PathRule:
+        return PathRule(
+            **{k: v for k, v in vars(self).items() if k not in ("arg", "result", "mesh")}
+        )
+
+    def _rewrite(self, module: ir.Operation) -> list[str]:
+        mesh = find_mesh(module, self.mesh)
+
+        def plan_of(rule: PathRule) -> Plan:
+            args, results = ({} if key is None else {key: rule} for key in (self.arg, self.result))
+            return Plan(mesh.mesh, args, results)
+
+        def annotate(model: Model, decisions: Decisions) -> None:
+            annotate_signature(model, decisions.resolution, mesh)
+
+        return apply_rule(module, self._rule(), plan_of, annotate)
+
+
+def annotate_signature(model: Model, resolution: Resolution, mesh: DeclaredMesh) -> None:
+    """What no rule or policy has decided stays as it is."""
 
     @cache
     def sharding(spec: PartitionSpec, rank: int) -> Any:
-        return sharding_attribute(padded(spec, rank), mesh_symbol, module.context)
+        return mesh.sharding(padded(spec, rank))
 
-    entry = entry_function(module)
+    entry = model.entry
     placed = (resolution.arguments, resolution.results)
-    for side, slots, placements in zip(SIDES, signature, placed, strict=True):
+    for side, slots, placements in zip(SIDES, model.signature, placed, strict=True):
         attributes, types = signature_attributes(entry, side), signature_types(entry, side)
         for slot, placement in zip(slots, placements, strict=True):
-            if slot.position is None or placement.origin == "source":
+            if slot.position is None or placement.origin in ("source", "open"):
                 continue
             if placement.spec is None:
                 attributes[slot.position].pop(SHARDING, None)

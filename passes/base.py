@@ -2,18 +2,43 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from dataclasses import MISSING, dataclass, fields
+from typing import Any, ClassVar, Self
 
-from tenzr_mlir.errors import TenzrError, warn
+from tenzr_mlir.errors import TenzrError, located, quote, suggest, warn
 from tenzr_mlir.ir.bindings import ir, passmanager, sdy_context
 from tenzr_mlir.ir.serialization import verify
 from tenzr_mlir.model.shardings import Meshes
+from tenzr_mlir.passes.options import split_outside_brackets, unquoted
 
 
+@dataclass(frozen=True)
 class Pass(ABC):
-    """A rewrite of a whole module. A refusal leaves the module as it was."""
+    """A rewrite of a whole module, whose fields are its options.
+
+    A refusal leaves the module as it was.
+    """
 
     name: ClassVar[str]
+
+    @classmethod
+    def from_options(cls, text: str = "") -> Self:
+        """The pass as `tenzr-opt` makes it from "key=value key=value"."""
+        known = {each.name.replace("_", "-"): each for each in fields(cls)}
+        values: dict[str, Any] = {}
+        with located(cls.name):
+            for entry in filter(None, split_outside_brackets(text, " \t\n")):
+                key, _, value = entry.partition("=")
+                if (own := known.get(key.replace("_", "-"))) is None:
+                    raise TenzrError(f"There is no option {quote(key)}. {suggest(key, known)}")
+                if own.name in values:
+                    raise TenzrError(f"The option {key} is given twice.")
+                with located(key):
+                    values[own.name] = own.metadata["syntax"].parse(unquoted(value))
+            for key, own in known.items():
+                if own.default is MISSING and own.name not in values:
+                    raise TenzrError(f"It needs the option {key}={own.metadata['syntax'].example}.")
+            return cls(**values)
 
     def run(self, module: ir.Module | ir.Operation | ir.OpView) -> None:
         """Rewrite the module in place, in its own context."""
@@ -28,7 +53,8 @@ class Pass(ABC):
         verify(op, "The module is not valid")
         # A rehearsal on a copy meets every refusal before the caller's module is touched.
         rehearsal = op.clone(ip=False)
-        self._rewrite(rehearsal.operation)
+        with located(self.name):
+            self._rewrite(rehearsal.operation)
         for note in self._rewrite(op) or ():
             warn(note)
 

@@ -4,16 +4,17 @@ from tenzr_mlir.errors import TenzrError, quote
 from tenzr_mlir.ir.bindings import ir
 from tenzr_mlir.model.graph import MANUAL, Graph
 from tenzr_mlir.model.shardings import Meshes, manual_axes, shardings_of
+from tenzr_mlir.sharding import PartitionSpec
+from tenzr_mlir.sharding.dims import SubAxis, axis_name
 from tenzr_mlir.sharding.gspmd import tile_layout
-from tenzr_mlir.sharding.reading import read_spec
-from tenzr_mlir.sharding.spec import SubAxis, axes_of
+from tenzr_mlir.sharding.spec import axes_of, named_axes
 
 
 def check_shardings(module: ir.Operation, ops: list[ir.Operation]) -> None:
     """`ops` must include all that hold shardings."""
     meshes = Meshes(module)
     for sharding in {each for op in ops for each in shardings_of(op)}:
-        spec = read_spec(sharding)
+        spec = PartitionSpec.from_attribute(sharding)
         if any(isinstance(axis, SubAxis) for axis in axes_of(spec)):
             tile_layout(meshes.of(sharding), spec)  # refuses sub-axes that cannot coexist
     if any(op.name == MANUAL for op in ops):
@@ -23,11 +24,11 @@ def check_shardings(module: ir.Operation, ops: list[ir.Operation]) -> None:
 def _check_manual_axes(graph: Graph) -> None:
     """The verifier does not follow calls out of a manual computation."""
     for site in graph.root.sites():
-        specs = map(read_spec, shardings_of(site.node.op))
-        used = {getattr(axis, "name", axis) for spec in specs for axis in axes_of(spec)}
+        specs = map(PartitionSpec.from_attribute, shardings_of(site.node.op))
+        used = {axis_name(axis) for spec in specs for axis in named_axes(spec)}
         for computation in site.around(MANUAL) if used else ():
             if clash := used.intersection(manual_axes(computation.node.op)):
                 raise TenzrError(
-                    f"A {site.node.kind} uses the axis {quote(min(clash, key=str))}, in a function "
+                    f"A {site.node.kind} uses the axis {quote(min(clash))}, in a function "
                     "that is called where that axis is manual."
                 )

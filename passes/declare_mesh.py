@@ -1,31 +1,89 @@
 """Declaring the mesh."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tenzr_mlir.errors import TenzrError
 from tenzr_mlir.ir.bindings import ir
 from tenzr_mlir.ir.builders import add_mesh, set_partitions
 from tenzr_mlir.ir.ops import attribute, claim_symbol, remove_attribute, symbol_names
-from tenzr_mlir.model.shardings import DEVICES_RECORD, Meshes
+from tenzr_mlir.ir.serialization import verify
+from tenzr_mlir.model.shardings import DEVICES_RECORD, Meshes, replica_count
+from tenzr_mlir.passes.base import Pass
+from tenzr_mlir.passes.options import MESH, NUMBERS, TEXT, option
 from tenzr_mlir.sharding import Mesh
-from tenzr_mlir.sharding.mesh import custom_order, same_axes
+from tenzr_mlir.sharding.mesh import as_mesh, custom_order, describe_mesh, same_axes
+from tenzr_mlir.sharding.named import DeclaredMesh
 
 
-def declare_mesh(module: ir.Operation, mesh: Mesh) -> str:
-    """Make the module one for this mesh, and return the mesh's symbol.
+@dataclass(frozen=True)
+class DeclareMesh(Pass):
+    """Declare an `sdy.mesh`, and set the module's number of partitions.
 
-    A declaration with the same axes is reused, and takes the mesh's device order.
+    Needs: no sharding on another mesh, unless `symbol` asks for a second one.
+
+    Leaves: the mesh at the top of the module. One with the same axes is reused.
     """
+
+    name = "tenzr-declare-mesh"
+
+    axes: Any = option(MESH, "The axes and their sizes, major first.")
+    device_ids: Sequence[int] | None = option(NUMBERS, "The devices, if not 0, 1, 2, ...", None)
+    symbol: str | None = option(TEXT, "The mesh's symbol, if not @mesh.", None)
+
+    def __post_init__(self) -> None:
+        self._mesh()
+
+    def _mesh(self) -> Mesh:
+        mesh = as_mesh(self.axes)
+        return (
+            mesh if self.device_ids is None else Mesh(mesh.shape, mesh.axis_names, self.device_ids)
+        )
+
+    def _rewrite(self, module: ir.Operation) -> None:
+        mesh, symbol = self._mesh(), self.symbol and self.symbol.removeprefix("@")
+        if replica_count(module) > 1:
+            raise TenzrError(
+                "The module runs as several replicas, which cannot be sharded further."
+            )
+        meshes = Meshes(module)
+        for other in meshes.used() if symbol is None else ():
+            if other != mesh:
+                raise TenzrError(
+                    f"The module is already sharded on another mesh, {describe_mesh(other)}. "
+                    "tenzr-normalize with existing=replace discards its shardings."
+                )
+        if (
+            symbol is not None
+            and symbol in symbol_names(module)
+            and meshes.declared.get(symbol) != mesh
+        ):
+            raise TenzrError(f"The module already has another @{symbol}.")
+        declare_mesh(module, mesh, symbol)
+        verify(module, "Shardy rejects the mesh")
+
+
+def declare_mesh(module: ir.Operation, mesh: Mesh, symbol: str | None = None) -> DeclaredMesh:
+    """Without a symbol, declarations with the same axes are reused, and take the device order."""
     meshes = Meshes(module)
-    symbols = [symbol for symbol, other in meshes.declared.items() if same_axes(other, mesh)]
-    for symbol in symbols:
-        redeclare(meshes.ops[symbol], mesh)
+    symbols = [
+        name
+        for name, other in meshes.declared.items()
+        if same_axes(other, mesh) and symbol in (None, name)
+    ]
+    for name in symbols:
+        redeclare(meshes.ops[name], mesh)
     if not symbols:
-        symbols = [claim_symbol(symbol_names(module), "mesh")]
+        symbols = [claim_symbol(symbol_names(module), symbol or "mesh")]
         add_mesh(module, mesh.to_attribute(module.context), symbols[0])
     set_partitions(module, mesh.size)
-    if (ids := custom_order(mesh)) is not None:
+    # The record speaks for all the module's meshes, so a second one keeps its order to itself.
+    if symbol is None and (ids := custom_order(mesh)) is not None:
         module.attributes[DEVICES_RECORD] = ir.DenseI64ArrayAttr.get(ids, module.context)
-    else:
+    elif symbol is None:
         remove_attribute(module, DEVICES_RECORD)
-    return symbols[0]
+    return DeclaredMesh(mesh, symbols[0], module.context)
 
 
 def redeclare(declaration: ir.Operation, mesh: Mesh) -> None:

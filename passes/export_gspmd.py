@@ -26,14 +26,21 @@ from tenzr_mlir.model.shardings import (
 )
 from tenzr_mlir.passes.base import Pass
 from tenzr_mlir.passes.reveal_shardy import reveal_shardy
+from tenzr_mlir.sharding import PartitionSpec
+from tenzr_mlir.sharding.dims import Dim
 from tenzr_mlir.sharding.gspmd import gspmd_string
-from tenzr_mlir.sharding.reading import read_spec
-from tenzr_mlir.sharding.spec import Dim, dims_of, is_open
+from tenzr_mlir.sharding.spec import is_open
 
 
 @dataclass(frozen=True)
 class ExportGspmd(Pass):
-    """Turn `sdy` attributes and constraints into `mhlo.sharding` and `@Sharding`."""
+    """Turn `sdy` attributes and constraints into `mhlo.sharding` and `@Sharding`.
+
+    Needs: no manual computation or other `sdy` op, no priorities or unreduced axes, and open
+    dimensions only in constraints.
+
+    Leaves: nothing of the `sdy` dialect.
+    """
 
     name = "tenzr-export-gspmd"
 
@@ -78,7 +85,7 @@ def _convert_attribute(attributes: Any, meshes: Meshes, context: ir.Context) -> 
     if all(_says_nothing(each, meshes) for each in shardings):
         return
     for sharding in shardings:
-        if is_open(read_spec(sharding)):
+        if is_open(PartitionSpec.from_attribute(sharding)):
             raise TenzrError(
                 f"GSPMD can leave a dimension open only in a constraint, not in {sharding}."
             )
@@ -91,7 +98,9 @@ def _convert_constraint(op: ir.Operation, meshes: Meshes) -> None:
     sharding = sdy.TensorShardingAttr(attribute(op, "sharding"))
     if not _says_nothing(sharding, meshes):
         texts = {"call_target_name": "Sharding", GSPMD: _text(sharding, meshes)}
-        if open_dims := [str(i) for i, dim in enumerate(dims_of(read_spec(sharding))) if dim.open]:
+        if open_dims := [
+            str(i) for i, dim in enumerate(PartitionSpec.from_attribute(sharding).dims) if dim.open
+        ]:
             texts["backend_config"] = f"unspecified_dims=[{','.join(open_dims)}]"
         call = ir.Operation.create(
             "stablehlo.custom_call",
@@ -106,19 +115,14 @@ def _convert_constraint(op: ir.Operation, meshes: Meshes) -> None:
 
 
 def _says_nothing(sharding: Any, meshes: Meshes) -> bool:
-    if meshes.is_maximal(sharding):
-        return False
-    return meshes.of(sharding).empty or set(dims_of(read_spec(sharding))) == {Dim(open=True)}
+    dims = PartitionSpec.from_attribute(sharding).dims
+    return meshes.of(sharding).empty or set(dims) == {Dim(open=True)}
 
 
 def _text(sharding: Any, meshes: Meshes) -> str:
-    if meshes.is_maximal(sharding):
-        return f"{{maximal device={meshes.attribute_of(sharding).device_ids[0]}}}"
-    spec = read_spec(sharding)
-    if sharding.unreduced_axes:
-        raise TenzrError(f"GSPMD has no equivalent for the unreduced axes of {sharding}.")
-    if sharding.replicated_axes and is_open(spec):
+    spec = PartitionSpec.from_attribute(sharding)
+    if spec.replicated and is_open(spec):
         raise TenzrError(f"GSPMD has no equivalent for the replicated axes of {sharding}.")
-    if any(sdy.DimensionShardingAttr(dim).priority for dim in sharding.dimension_shardings):
+    if any(dim.priority for dim in spec.dims):
         raise TenzrError(f"GSPMD has no equivalent for the priorities of {sharding}.")
     return gspmd_string(meshes.of(sharding), spec)

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from tenzr_mlir.errors import TenzrError, plural, quote
-from tenzr_mlir.ir.bindings import ir, sdy
+from tenzr_mlir.ir.bindings import ir
 from tenzr_mlir.ir.builders import add_constraint, add_mesh, per_value, set_partitions
 from tenzr_mlir.ir.locations import name_of
 from tenzr_mlir.ir.ops import (
@@ -27,12 +27,13 @@ from tenzr_mlir.ir.ops import (
 from tenzr_mlir.ir.serialization import verify
 from tenzr_mlir.model.shardings import GSPMD, SHARDING, Meshes, partition_count, unpack
 from tenzr_mlir.passes.base import Pass
+from tenzr_mlir.passes.options import MESH, option
 from tenzr_mlir.passes.reveal_shardy import reveal_shardy
 from tenzr_mlir.sharding import Mesh, PartitionSpec
+from tenzr_mlir.sharding.dims import Dim
 from tenzr_mlir.sharding.hlo import HloSharding, parse_hlo_shardings
 from tenzr_mlir.sharding.mesh import as_mesh, describe_mesh
-from tenzr_mlir.sharding.named import sharding_attribute
-from tenzr_mlir.sharding.spec import Dim, dims_of
+from tenzr_mlir.sharding.named import DeclaredMesh
 from tenzr_mlir.sharding.tiling import infer_mesh, spec_of
 
 _MANUAL_MARKERS = ("SPMDFullToShardShape", "SPMDShardToFullShape", "xla.sdy.GlobalToLocalShape")
@@ -43,15 +44,19 @@ _UNSPECIFIED = re.compile(r"unspecified_dims=\[((?:\d{1,9},?)*)\]")
 class ImportGspmd(Pass):
     """Turn `mhlo.sharding`, `@Sharding` and Shardy hidden in frontend attributes into `sdy`.
 
-    Without a mesh, it takes the module's own, or the coarsest that fits: axis_0, axis_1, ...
+    Needs: no manual shardings.
+
+    Leaves: `sdy` attributes and constraints only.
     """
 
     name = "tenzr-import-gspmd"
 
-    mesh: Any = None
+    axes: Any = option(
+        MESH, "The mesh. By default the module's own, or the coarsest that fits.", None
+    )
 
     def _rewrite(self, module: ir.Operation) -> None:
-        import_gspmd(module, None if self.mesh is None else as_mesh(self.mesh))
+        import_gspmd(module, None if self.axes is None else as_mesh(self.axes))
 
 
 def import_gspmd(module: ir.Operation, mesh: Mesh | None = None, discard: bool = False) -> None:
@@ -107,26 +112,24 @@ class _Converter:
 
     def __init__(self, module: ir.Operation, mesh: Mesh) -> None:
         self._module, self._mesh = module, mesh
-        self._symbols: dict[Any, str] = {}
+        self._symbols: dict[Mesh, str] = {}
         self._spec_of = cache(lambda sharding: spec_of(sharding, mesh))
 
     def convert(self, held: ir.Attribute, types: list[ir.Type], open_dims: set[int]) -> list[Any]:
         """A sharding for each type, or none if GSPMD leaves them all unknown."""
-        shardings, context = _parse(held), self._module.context
+        shardings = _parse(held)
         if all(each.kind == "unknown" for each in shardings):
             return []
         if shardings[0].kind == "maximal":
-            device = sdy.MeshAttr.get(
-                mesh_axes=[], device_ids=shardings[0].devices, context=context
-            )
-            symbol = self._declared(device, f"maximal_mesh_{shardings[0].devices[0]}")
-            return [sharding_attribute(PartitionSpec(), symbol, context)] * max(len(types), 1)
+            device = shardings[0].devices[0]
+            pinned = self._declared(Mesh.maximal(device), f"maximal_mesh_{device}")
+            return [pinned.sharding(PartitionSpec())] * max(len(types), 1)
         shardings *= len(types) if len(shardings) == 1 else 1
         if len(shardings) != len(types) or any(isinstance(type, ir.TupleType) for type in types):
             raise TenzrError(f"{held} shards a tuple, which has no equivalent in Shardy.")
-        symbol = self._declared(self._mesh.to_attribute(context), "mesh")
+        declared = self._declared(self._mesh, "mesh")
         return [
-            sharding_attribute(self._spec(sharding, type, open_dims, held), symbol, context)
+            declared.sharding(self._spec(sharding, type, open_dims, held))
             for sharding, type in zip(shardings, types, strict=True)
         ]
 
@@ -145,23 +148,20 @@ class _Converter:
                     f"The module's GSPMD sharding {held} has no equivalent on the mesh "
                     f'{describe_mesh(self._mesh)}.\n  To discard it, set existing = "replace".'
                 )
-            dims = list(dims_of(spec))
+            dims = list(spec.dims)
         return PartitionSpec(*(Dim(d.axes, d.open or i in open_dims) for i, d in enumerate(dims)))
 
-    def _declared(self, mesh: Any, name: str) -> str:
+    def _declared(self, mesh: Mesh, name: str) -> DeclaredMesh:
+        module = self._module
         if mesh not in self._symbols:
-            same = (
-                s for s, op in Meshes(self._module).ops.items() if op.attributes["mesh"] == mesh
-            )
-            self._symbols[mesh] = next(same, "") or self._declare(mesh, name)
-            if mesh.axes:
-                set_partitions(self._module, self._mesh.size)
-        return self._symbols[mesh]
-
-    def _declare(self, mesh: Any, name: str) -> str:
-        symbol = claim_symbol(symbol_names(self._module), name)
-        add_mesh(self._module, mesh, symbol)
-        return symbol
+            wanted = mesh.to_attribute(module.context)
+            same = [s for s, op in Meshes(module).ops.items() if op.attributes["mesh"] == wanted]
+            self._symbols[mesh] = same[0] if same else claim_symbol(symbol_names(module), name)
+            if not same:
+                add_mesh(module, wanted, self._symbols[mesh])
+            if mesh.ndim:
+                set_partitions(module, mesh.size)
+        return DeclaredMesh(mesh, self._symbols[mesh], module.context)
 
 
 def _convert_signature(function: ir.Operation, converter: _Converter | None) -> None:

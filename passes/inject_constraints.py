@@ -1,6 +1,7 @@
 """Inserting `sdy.sharding_constraint` ops."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -8,24 +9,83 @@ from tenzr_mlir.ir.bindings import SsaValue, ir
 from tenzr_mlir.ir.builders import add_constraint, per_value
 from tenzr_mlir.ir.ops import attribute, bypass, remove_attribute
 from tenzr_mlir.model.graph import Graph
+from tenzr_mlir.model.model import Model
 from tenzr_mlir.model.shardings import RULE_RECORD, SHARDING, unpack
+from tenzr_mlir.passes.align_branches import align_branches
+from tenzr_mlir.passes.base import Pass
+from tenzr_mlir.passes.one_rule import apply_rule, find_mesh
+from tenzr_mlir.passes.options import AXES, FLAG, NUMBER, PATTERN, SHAPE, SPEC, TEXT, option
 from tenzr_mlir.passes.specialize_calls import CallPath, specialize_calls
-from tenzr_mlir.plan.decide import Assignment, Place
+from tenzr_mlir.plan.decide import Assignment, Decisions, Place
+from tenzr_mlir.plan.plan import Plan
+from tenzr_mlir.plan.rules import Rule
 from tenzr_mlir.sharding import UNCONSTRAINED, PartitionSpec
-from tenzr_mlir.sharding.named import sharding_attribute
+from tenzr_mlir.sharding.named import DeclaredMesh
 
 _Edit = tuple[Place, Assignment | None]  # None removes the constraint at that place
 
 
+@dataclass(frozen=True, kw_only=True)
+class InjectConstraints(Pass):
+    """Put an `sdy.sharding_constraint` on each value that one rule matches.
+
+    The options are those of a plan's [[values]] rule. If the pass is given again, the later rule
+    overrides the earlier.
+
+    Needs: a declared mesh.
+
+    Leaves: one constraint after each value, with that value's location, in place of any it had.
+    Functions are cloned where call sites differ, and branches are aligned.
+    """
+
+    name = "tenzr-inject-constraints"
+
+    spec: Any = option(SPEC, "The sharding.")
+    scope: str | None = option(PATTERN, "The name stack.", None)
+    at: str | None = option(TEXT, "`output`: the values that leave the scope.", None)
+    op: str | None = option(PATTERN, "The op's name; `stablehlo.` may be left out.", None)
+    shape: Sequence[int | str] | None = option(SHAPE, "The value's shape; `*` is any size.", None)
+    consumes: str | None = option(PATTERN, "An argument that the op reads.", None)
+    source: str | None = option(TEXT, "`file.py:line` in the op's traceback.", None)
+    tag: str | None = option(TEXT, "A tag from `set_xla_metadata`.", None)
+    phase: str = option(TEXT, "`forward`, `backward` or `any`.", "forward")
+    replicated: Sequence[str] = option(AXES, "Axes that propagation may not add.", ())
+    unreduced: Sequence[str] = option(AXES, "Axes that hold partial sums.", ())
+    count: int | None = option(NUMBER, "Fail unless exactly so many match.", None)
+    optional: bool = option(FLAG, "Let nothing match.", False)
+    mesh: str | None = option(TEXT, "The mesh's symbol, if there are several.", None)
+
+    def __post_init__(self) -> None:
+        self._rule()
+
+    def _rule(self) -> Rule:
+        return Rule(**{name: value for name, value in vars(self).items() if name != "mesh"})
+
+    def _rewrite(self, module: ir.Operation) -> list[str]:
+        mesh = find_mesh(module, self.mesh)
+
+        def inject(model: Model, decisions: Decisions) -> None:
+            # No plan is recorded here, so a rule's number would mean nothing.
+            bare = {
+                place: each._replace(rule=None) for place, each in decisions.assignments.items()
+            }
+            inject_constraints(model.graph, bare, decisions.overridden, mesh)
+
+        return apply_rule(module, self._rule(), lambda rule: Plan(mesh.mesh, values=[rule]), inject)
+
+
 def inject_constraints(
-    graph: Graph, assignments: Mapping[Place, Assignment], overridden: Set[Place], mesh_symbol: str
+    graph: Graph,
+    assignments: Mapping[Place, Assignment],
+    overridden: Set[Place],
+    mesh: DeclaredMesh,
 ) -> None:
     """Constrain each place, in place of what is overridden. The graph is stale afterwards."""
     by_path: dict[CallPath, list[_Edit]] = {}
     removals = ((place, None) for place in sorted(overridden))
     for place, assignment in (*removals, *sorted(assignments.items())):
         by_path.setdefault(place.calls, []).append((place._replace(calls=()), assignment))
-    injector = _Injector(graph.module.context, mesh_symbol)
+    injector = _Injector(mesh)
     edits = {path: tuple(each) for path, each in by_path.items()}
     for function, own in specialize_calls(graph, edits):
         for place, assignment in own:
@@ -36,12 +96,13 @@ def inject_constraints(
                 injector.constrain_operand(op, place.position, assignment)
             else:
                 injector.constrain_result(op, place.position, assignment)
+    align_branches(graph.module, mesh)
 
 
 class _Injector:
-    def __init__(self, context: ir.Context, mesh_symbol: str) -> None:
-        self._context = context
-        self._sharding = cache(lambda spec: sharding_attribute(spec, mesh_symbol, context))
+    def __init__(self, mesh: DeclaredMesh) -> None:
+        self._context = mesh.context
+        self._sharding = cache(mesh.sharding)
 
     def constrain_operand(self, op: ir.Operation, position: int, assignment: Assignment) -> None:
         chain = self._chain(op.operands[position], assignment, ir.InsertionPoint(op))
@@ -56,12 +117,13 @@ class _Injector:
     def _chain(
         self, value: SsaValue, assignment: Assignment, at: ir.InsertionPoint
     ) -> list[ir.Operation]:
-        rule = ir.IntegerAttr.get(ir.IntegerType.get_signless(32, self._context), assignment.rule)
+        i32 = ir.IntegerType.get_signless(32, self._context)
         chain: list[ir.Operation] = []
         for spec in assignment.specs:
             source = chain[-1].result if chain else value
             chain.append(add_constraint(source, self._sharding(spec), value.location, at))
-            chain[-1].attributes[RULE_RECORD] = rule
+            if assignment.rule is not None:
+                chain[-1].attributes[RULE_RECORD] = ir.IntegerAttr.get(i32, assignment.rule)
         return chain
 
     def _open_own_sharding(self, op: ir.Operation, position: int) -> None:

@@ -5,11 +5,9 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-from numpy.typing import NDArray
-
 from tenzr_mlir.ir.bindings import SsaValue, ir
 from tenzr_mlir.ir.builders import replace_with_call
-from tenzr_mlir.ir.calls import callees, is_public
+from tenzr_mlir.ir.calls import callees, check_calls, is_public
 from tenzr_mlir.ir.ops import (
     nested_ops,
     set_signature_attributes,
@@ -17,23 +15,45 @@ from tenzr_mlir.ir.ops import (
     update_signature,
 )
 from tenzr_mlir.ir.serialization import verify
-from tenzr_mlir.model.constants import contents, is_elided, is_resource, read_values, weights
+from tenzr_mlir.model.constants import LARGE, contents, is_elided, is_resource, read_values, weights
 from tenzr_mlir.model.graph import NESTED_COMPUTATIONS, Function, Graph, Node, Site
-from tenzr_mlir.model.signature import WRAPPED_MAIN
+from tenzr_mlir.model.signature import WRAPPED_MAIN, read_signature
+from tenzr_mlir.passes.base import Pass
+from tenzr_mlir.passes.options import NUMBER, option
+
+
+@dataclass(frozen=True)
+class LiftConstants(Pass):
+    """Turn large and elided constants into arguments of the entry function.
+
+    Needs: one entry function.
+
+    Leaves: new last arguments, named constants/..., without their values. `tenzr lift` saves
+    those too.
+    """
+
+    name = "tenzr-lift-constants"
+
+    min_bytes: int = option(NUMBER, "Smaller constants stay.", LARGE)
+
+    def _rewrite(self, module: ir.Operation) -> None:
+        check_calls(module)
+        taken = {slot.path for slot in read_signature(module).arguments}
+        lift_constants(module, self.min_bytes, taken, trailing=0)
 
 
 @dataclass(eq=False)
 class _Weight:
     path: str
     type: ir.Type
-    values: NDArray[Any] | None  # None if elided
+    values: Any  # an array, or None if elided
     ops: dict[Node, Function] = field(default_factory=dict)
     functions: set[Function] = field(default_factory=set)  # those it must be passed to
 
 
 def lift_constants(
     module: ir.Operation, min_bytes: int, taken: set[str], trailing: int
-) -> dict[str, NDArray[Any] | None]:
+) -> dict[str, Any]:
     """Add arguments before the last `trailing` ones, sorted by path. Return their values."""
     graph = Graph(module)
     lifted = sorted(_find(graph, min_bytes, taken), key=lambda weight: weight.path)

@@ -13,10 +13,10 @@ from tenzr_mlir.model.shardings import Meshes, manual_axes, shardings_of, unpack
 from tenzr_mlir.passes.collectives import DEVICE_IDS, DEVICE_LISTS
 from tenzr_mlir.passes.declare_mesh import redeclare
 from tenzr_mlir.sharding import Mesh, PartitionSpec
+from tenzr_mlir.sharding.dims import Dim
 from tenzr_mlir.sharding.mesh import axis_sizes, describe_mesh, permutation, same_axes
-from tenzr_mlir.sharding.named import sharding_attribute
-from tenzr_mlir.sharding.reading import read_mesh, read_spec
-from tenzr_mlir.sharding.spec import Dim, axes_of, dims_of
+from tenzr_mlir.sharding.named import DeclaredMesh
+from tenzr_mlir.sharding.spec import axes_of
 
 
 def move_manual_computations(
@@ -27,7 +27,7 @@ def move_manual_computations(
         return
     meshes = Meshes(module)
     # The declarations as they stand: device lists count by those, not by a recorded order.
-    olds = {read_mesh(meshes.attribute_of(shardings_of(op)[0])) for op in computations}
+    olds = {Mesh.from_attribute(meshes.attribute_of(shardings_of(op)[0])) for op in computations}
     if all(same_axes(old, mesh) and permutation(old) == permutation(mesh) for old in olds):
         return
     old = min(olds, key=describe_mesh)
@@ -67,7 +67,11 @@ def _split_axes(op: ir.Operation) -> set[str]:
     """The manual axes that decide the shapes inside."""
     if any(sharding.unreduced_axes for sharding in shardings_of(op)):
         raise TenzrError("it has unreduced axes.")
-    split = {axis for sharding in shardings_of(op) for axis in axes_of(read_spec(sharding))}
+    split = {
+        axis
+        for sharding in shardings_of(op)
+        for axis in axes_of(PartitionSpec.from_attribute(sharding))
+    }
     return {axis for axis in manual_axes(op) if axis in split}
 
 
@@ -118,11 +122,11 @@ def _rewrite_axes(op: ir.Operation, old: Mesh, new: Mesh) -> None:
     for name in ("in_shardings", "out_shardings"):
         shardings = []
         for sharding in unpack(attribute(op, name)):
-            dims = dims_of(read_spec(sharding))
+            dims = PartitionSpec.from_attribute(sharding).dims
             spec = PartitionSpec(
                 *(Dim(tuple(a for a in d.axes if a in before), is_open) for d in dims)
             )
-            shardings.append(sharding_attribute(spec, sharding.mesh_or_ref.value, context))
+            shardings.append(DeclaredMesh(new, sharding.mesh_or_ref.value, context).sharding(spec))
         op.attributes[name] = per_value(shardings, context)
     axes = [ir.StringAttr.get(axis, context) for axis in manual]
     op.attributes["manual_axes"] = sdy.ManualAxesAttr.get(manual_axes=axes, context=context)

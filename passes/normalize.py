@@ -1,6 +1,7 @@
 """Clearing the way for a plan: what is in the module either fits its mesh, goes, or is refused."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from tenzr_mlir.errors import TenzrError
@@ -16,6 +17,7 @@ from tenzr_mlir.ir.ops import (
     set_signature_attributes,
     signature_attributes,
 )
+from tenzr_mlir.ir.serialization import verify
 from tenzr_mlir.model.graph import MANUAL
 from tenzr_mlir.model.shardings import (
     BRANCH_END,
@@ -26,12 +28,40 @@ from tenzr_mlir.model.shardings import (
     unpack,
 )
 from tenzr_mlir.model.signature import WRAPPED_MAIN
+from tenzr_mlir.passes.base import Pass
 from tenzr_mlir.passes.check_shardings import check_shardings
 from tenzr_mlir.passes.collectives import require_whole_program
 from tenzr_mlir.passes.import_gspmd import import_gspmd
 from tenzr_mlir.passes.move_manual import move_manual_computations
+from tenzr_mlir.passes.options import MESH, TEXT, option
+from tenzr_mlir.plan.plan import POLICIES
+from tenzr_mlir.plan.rules import one_of
 from tenzr_mlir.sharding import Mesh
-from tenzr_mlir.sharding.mesh import describe_mesh, permutation, same_axes
+from tenzr_mlir.sharding.mesh import as_mesh, describe_mesh, permutation, same_axes
+
+
+@dataclass(frozen=True)
+class Normalize(Pass):
+    """Clear the way for a mesh: the module's shardings fit it, go, or are refused.
+
+    Needs: one entry function, and no replicas.
+
+    Leaves: no GSPMD, no unused mesh, no sharding on one device, and manual computations on the
+    new mesh.
+    """
+
+    name = "tenzr-normalize"
+
+    axes: Any = option(MESH, "The mesh that is to come.")
+    existing: str = option(TEXT, "`keep` the module's shardings, or `replace` them.", "keep")
+
+    def __post_init__(self) -> None:
+        as_mesh(self.axes)
+        one_of("existing", self.existing, POLICIES["existing"])
+
+    def _rewrite(self, module: ir.Operation) -> None:
+        normalize(module, as_mesh(self.axes), replace=self.existing == "replace")
+        verify(module, "Shardy rejects the module")
 
 
 def normalize(module: ir.Operation, mesh: Mesh, replace: bool) -> None:
@@ -43,10 +73,9 @@ def normalize(module: ir.Operation, mesh: Mesh, replace: bool) -> None:
     meshes = Meshes(module)
 
     def goes(sharding: Any) -> bool:
-        if meshes.is_maximal(sharding):
+        if (own := meshes.of(sharding)).is_maximal:
             return False
         # Constraints on one device would force replication on many, silently.
-        own = meshes.of(sharding)
         return replace or (own.size <= 1 and not same_axes(own, mesh))
 
     remaining = [op for op in annotated if _strip(op, goes)]
@@ -54,7 +83,7 @@ def normalize(module: ir.Operation, mesh: Mesh, replace: bool) -> None:
     for op in remaining:
         remove_attribute(op, RULE_RECORD)  # it numbers a rule of the plan that came before
         for sharding in shardings_of(op):
-            if not (meshes.is_maximal(sharding) or (op.name == MANUAL and goes(sharding))):
+            if not (meshes.of(sharding).is_maximal or (op.name == MANUAL and goes(sharding))):
                 _check_mesh(op, meshes.of(sharding), mesh, replace, bool(manual))
     check_shardings(module, remaining)
     move_manual_computations(module, manual, mesh)

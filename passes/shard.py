@@ -11,12 +11,12 @@ from tenzr_mlir.model.outline_record import record_outline, recorded_outline
 from tenzr_mlir.model.propagated import propagated_signature
 from tenzr_mlir.model.shardings import PLAN_RECORD
 from tenzr_mlir.model.signature import Outline
-from tenzr_mlir.passes.align_branches import align_branches
 from tenzr_mlir.passes.annotate_signature import annotate_signature
 from tenzr_mlir.passes.base import Pass
 from tenzr_mlir.passes.declare_mesh import declare_mesh
 from tenzr_mlir.passes.inject_constraints import inject_constraints
 from tenzr_mlir.passes.normalize import normalize
+from tenzr_mlir.passes.options import PLAN, option
 from tenzr_mlir.plan.decide import Surroundings, decide
 from tenzr_mlir.plan.placing import Placer
 from tenzr_mlir.plan.plan import Plan, as_plan, file_of
@@ -25,11 +25,19 @@ from tenzr_mlir.plan.resolution import Resolution
 
 @dataclass(frozen=True)
 class Shard(Pass):
-    """Declare a plan's mesh, annotate the signature and constrain the values that it names."""
+    """Apply a plan: the pipeline that `tenzr shard` runs.
+
+    It does what tenzr-normalize, tenzr-declare-mesh, tenzr-inject-constraints and
+    tenzr-annotate-signature do, for all the plan's rules at once, and records the plan.
+
+    Needs: one entry function.
+
+    Leaves: a module for the plan's mesh. Running it again changes nothing.
+    """
 
     name = "tenzr-shard"
 
-    plan: Plan
+    plan: Plan = option(PLAN, "A plan in TOML.")
 
     def __post_init__(self) -> None:
         as_plan(self.plan)
@@ -46,14 +54,13 @@ def apply_plan(
         normalize(module, plan.mesh, replace=plan.existing == "replace")
         if outline is None and _has_recorded_paths(module, plan):
             outline = recorded_outline(module)
-        symbol = declare_mesh(module, plan.mesh)
+        mesh = declare_mesh(module, plan.mesh)
         model = Model(module, outline)
     with located(file_of(plan)):
         decisions = decide(model, plan, around)
         resolution = decisions.resolution
-        inject_constraints(model.graph, decisions.assignments, decisions.overridden, symbol)
-        align_branches(module, symbol)
-        annotate_signature(module, model.signature, resolution, symbol)
+        inject_constraints(model.graph, decisions.assignments, decisions.overridden, mesh)
+        annotate_signature(model, resolution, mesh)
         record_outline(module, model.signature)
         module.attributes[PLAN_RECORD] = ir.StringAttr.get(plan.dumps(), module.context)
         verify(module, "Shardy rejects the sharded module")
@@ -63,7 +70,7 @@ def apply_plan(
                 answer = propagated_signature(module, outline, plan.mesh.size)
             arguments, results = Placer(model.signature, plan).settle(answer)
             resolution = replace(resolution, arguments=arguments, results=results)
-            annotate_signature(module, model.signature, resolution, symbol)
+            annotate_signature(model, resolution, mesh)
     return resolution
 
 

@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tenzr_mlir import passes, sharding
+    from tenzr_mlir import passes, sharding, testing
     from tenzr_mlir.api import extract_plan, lift_constants, load, loads, resolve, shard
     from tenzr_mlir.errors import TenzrError, TenzrWarning
     from tenzr_mlir.model.model import Value
@@ -18,11 +18,13 @@ if TYPE_CHECKING:
     from tenzr_mlir.program import Program
     from tenzr_mlir.sharding import (
         UNCONSTRAINED,
+        Dim,
         Mesh,
         NamedSharding,
         P,
         PartitionSpec,
         ShardingAnalysis,
+        SubAxis,
         analyze_sharding,
         format_shardy_module_header,
     )
@@ -32,6 +34,7 @@ __version__ = "0.1.0"
 __all__ = [
     "UNCONSTRAINED",
     "Constraint",
+    "Dim",
     "Mesh",
     "NamedSharding",
     "P",
@@ -44,6 +47,7 @@ __all__ = [
     "Rule",
     "RuleMatch",
     "ShardingAnalysis",
+    "SubAxis",
     "Tensor",
     "TenzrError",
     "TenzrWarning",
@@ -58,6 +62,7 @@ __all__ = [
     "resolve",
     "shard",
     "sharding",
+    "testing",
 ]
 
 # Where to look for a name, the cheapest import first.
@@ -74,7 +79,7 @@ _HOMES = (
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("passes", "sharding"):
+    if name in ("passes", "sharding", "testing"):
         return import_module(f"{__name__}.{name}")
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

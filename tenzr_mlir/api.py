@@ -11,6 +11,7 @@ from tenzr_mlir.ir.bindings import ir
 from tenzr_mlir.ir.serialization import into_portable, is_portable, to_bytecode
 from tenzr_mlir.model.model import Model
 from tenzr_mlir.model.signature import Outline
+from tenzr_mlir.passes import lift_constants as lifting
 from tenzr_mlir.passes.import_gspmd import import_gspmd
 from tenzr_mlir.passes.shard import apply_plan
 from tenzr_mlir.plan.decide import Surroundings
@@ -74,8 +75,6 @@ def lift_constants(source: Any, min_bytes: int = 2**20) -> tuple[Program, dict[s
     The lifted program takes that dict as one more positional argument: `lifted(*args, weights)`.
     If nothing is large enough, the dict is empty and the program is the source.
     """
-    from tenzr_mlir.passes import lift_constants as lifting
-
     if not is_integer(min_bytes) or min_bytes < 0:
         raise TenzrError(f"min_bytes must be an integer, 0 or more, not {min_bytes!r}.")
     program = load(source)

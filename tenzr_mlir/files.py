@@ -10,6 +10,7 @@ from pathlib import Path
 from tenzr_mlir.errors import TenzrError
 
 PathLike = str | os.PathLike[str]
+MAX_MODEL_BYTES = 2**36
 _STREAM_LIMIT = 2**31
 
 

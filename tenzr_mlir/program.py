@@ -11,7 +11,7 @@ from tenzr_mlir.errors import TenzrError, located, plural, quote, warn
 from tenzr_mlir.files import PathLike, write_file
 from tenzr_mlir.ir import serialization
 from tenzr_mlir.ir.bindings import ir
-from tenzr_mlir.ir.calls import check_calls
+from tenzr_mlir.ir.calls import check_calls, entry_function
 from tenzr_mlir.model.model import Model, Value
 from tenzr_mlir.model.portable import portable_bytes
 from tenzr_mlir.model.shardings import Meshes
@@ -157,7 +157,7 @@ class Program:
             module = self.to_module()
         with located(self._name):
             signature = read_signature(module.operation, self._outline)
-            for warning in () if made else unlisted_tuples(module.operation):
+            for warning in () if made else unlisted_tuples(entry_function(module.operation)):
                 warn(warning)
             tensors = (tuple(slot.tensor() for slot in side) for side in signature)
             return Layout(Meshes(module.operation).main(), *tensors)
@@ -169,8 +169,10 @@ class Program:
         if self._envelope and self._envelope.is_current:
             return self._envelope.template
         layout = self._layout
+        constraints = self._resolution.values if self._resolution else ()
+        has_partial_sums = any(each.spec.unreduced for each in constraints)
         with located(self._name):
-            return make_exported(self._code, self._envelope, layout)
+            return make_exported(self._code, self._envelope, layout, has_partial_sums)
 
     @cached_property
     def _runner(self) -> Runner:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tenzr_mlir.errors import TenzrError, located
-from tenzr_mlir.files import read_file
+from tenzr_mlir.files import MAX_MODEL_BYTES, read_file
 from tenzr_mlir.ir.bindings import ir
 from tenzr_mlir.ir.ops import attribute_value
 from tenzr_mlir.ir.probe import probe
@@ -15,7 +15,6 @@ from tenzr_mlir.ir.serialization import is_bytecode, read_module, to_bytecode, v
 from tenzr_mlir.model.shardings import Meshes
 from tenzr_mlir.program import Program
 
-MAX_BYTES = 2**36
 _ESCAPED_BYTE = re.compile(r"\\[89A-Fa-f][0-9A-Fa-f]")
 _MANY_ALIASES = 2000
 
@@ -72,7 +71,7 @@ def _open_file(path: "str | os.PathLike[str]") -> Program:
             raise TenzrError(
                 "is a TensorFlow SavedModel. Convert it to StableHLO, or export with jax.export."
             )
-        return _open_bytes(read_file(path, MAX_BYTES), str(path))
+        return _open_bytes(read_file(path, MAX_MODEL_BYTES), str(path))
 
 
 def _open_bytes(data: bytes, name: str | None) -> Program:

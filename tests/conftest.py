@@ -14,9 +14,14 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture
-def public_models():
-    """Modules that others wrote. They are not part of this repository."""
+def public_files():
+    """Modules and tests that others wrote. They are not part of this repository."""
     folder = os.environ.get("TENZR_PUBLIC_FILES")
     if not folder:
         pytest.skip("TENZR_PUBLIC_FILES is not set")
-    return Path(folder, "models")
+    return Path(folder)
+
+
+@pytest.fixture
+def public_models(public_files):
+    return public_files / "models"

@@ -13,7 +13,7 @@ import tenzr_mlir as tz
 from tenzr_mlir.ir.ops import nested_ops
 
 ROOT = Path(__file__).parents[1]
-TESTDATA = ROOT / "testdata"
+TESTDATA = ROOT / "testdata" / "inputs"
 MESH = tz.Mesh([2, 4], ["data", "model"])
 MEGATRON = {"**/up": [None, "model"], "**/down": ["model"], "x": ["data"]}
 HIDDEN = tz.Rule(scope="*/up", op="dot_general", spec=["data", "model"])

@@ -31,6 +31,7 @@ def folder(tmp_path_factory):
     """Where the README's commands have left step.jaxexport and sharded.jaxexport."""
     folder = tmp_path_factory.mktemp("manual")
     (folder / "examples").symlink_to(ROOT / "examples")
+    (folder / "testdata").symlink_to(ROOT / "testdata")
     shell(blocks(PAGES[0], "sh")[2], folder)
     return folder
 
@@ -64,6 +65,11 @@ def test_plans(page, folder):
         assert re.sub(r"%\d+", "%", line) in text
 
 
+def test_tenzr_opt(folder, capfd):
+    shell(blocks(ROOT / "docs" / "tenzr-opt.md", "sh")[0], folder)
+    assert capfd.readouterr().out.count("sdy.mesh @mesh") == 2
+
+
 def test_retargeting(folder):
     shell(blocks(ROOT / "docs" / "retargeting.md", "sh")[0], folder)
     assert tz.load(folder / "four.jaxexport").mesh.shape == [1, 4]
@@ -78,6 +84,6 @@ def test_links(page):
 
 def test_every_public_name_loads_and_is_in_the_manual():
     manual = "".join(page.read_text("utf-8") for page in PAGES)
-    for module in (tz, tz.sharding, tz.passes):
+    for module in (tz, tz.sharding, tz.passes, tz.testing):
         assert [name for name in module.__all__ if name not in manual] == []
         assert all(hasattr(module, name) for name in module.__all__)

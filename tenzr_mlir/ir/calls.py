@@ -10,24 +10,28 @@ MAX_OPS = 20_000_000
 MAX_CALL_DEPTH = 200
 
 
-def entry_name(functions: dict[str, ir.Operation]) -> str:
-    """@main, or else the only function that can be called from outside."""
-    if "main" in functions:
-        return "main"
-    public = [name for name, function in functions.items() if is_public(function)]
-    if len(candidates := public or list(functions)) == 1:
-        return candidates[0]
+def entry_names(functions: dict[str, ir.Operation]) -> list[str]:
+    """@main, or else the functions that can be called from outside."""
     if not functions:
         raise TenzrError("The module has no function.")
-    raise TenzrError(
-        f"The module has no @main, and it is unclear which of {some(f'@{n}' for n in candidates)} "
-        "to start from. Rename one to @main."
-    )
+    if "main" in functions:
+        return ["main"]
+    public = [name for name, op in functions.items() if is_public(op)]
+    return public or list(functions)
 
 
-def entry_function(module: ir.Operation) -> ir.Operation:
+def entry_name(functions: dict[str, ir.Operation]) -> str:
+    if len(names := entry_names(functions)) > 1:
+        raise TenzrError(
+            f"The module has no @main, and it is unclear which of {some(f'@{n}' for n in names)} "
+            "to start from. Rename one to @main."
+        )
+    return names[0]
+
+
+def entry_function(module: ir.Operation, name: str | None = None) -> ir.Operation:
     functions = top_level(module, "func.func")
-    return functions[entry_name(functions)]
+    return functions[name or entry_name(functions)]
 
 
 def is_public(function: ir.Operation) -> bool:
@@ -46,10 +50,10 @@ def callees(op: ir.Operation) -> list[str]:
     return []
 
 
-def check_calls(module: ir.Operation) -> None:
+def check_calls(module: ir.Operation, entry: str | None = None) -> None:
     """Refuse a module with no entry, or with calls that cannot be followed to an end."""
     functions = top_level(module, "func.func")
-    entry = entry_name(functions)
+    entry = entry or entry_name(functions)
     bodies = {name: nested_ops(function) for name, function in functions.items()}
     graph = {name: [each for op in ops for each in callees(op)] for name, ops in bodies.items()}
     for name in {entry}.union(*graph.values()):

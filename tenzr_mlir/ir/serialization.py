@@ -29,7 +29,7 @@ def read_module(data: bytes | str, context: ir.Context | None = None) -> ir.Modu
     """Parse and verify a module, in a context of its own unless one is given."""
     context = new_context() if context is None else sdy_context(context)
     if isinstance(data, str):
-        _check_nesting(data)
+        check_nesting(data)
     problem = "is damaged, or was written by a newer StableHLO than jaxlib's"
     with refusing(context, "is not valid MLIR" if isinstance(data, str) else problem):
         if isinstance(data, str) or not is_portable(data):
@@ -74,7 +74,7 @@ def into_portable(module: ir.Module) -> bytes:
         return bytes(stablehlo.serialize_portable_artifact(module, _target_version(), True))
 
 
-def _check_nesting(text: str) -> None:
+def check_nesting(text: str) -> None:
     """MLIR's parser recurses at each bracket, and has no limit but the stack's."""
     brackets = _NOT_BRACKETS.sub("", text)
     if max(accumulate(1 if each in "([{<" else -1 for each in brackets), default=0) > MAX_NESTING:

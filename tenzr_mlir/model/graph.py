@@ -162,10 +162,10 @@ class Site(NamedTuple):
 
 
 class Graph:
-    def __init__(self, module: ir.Operation) -> None:
+    def __init__(self, module: ir.Operation, entry: str | None = None) -> None:
         ops = top_level(module, "func.func")
         self.module = module
-        self.entry = entry_name(ops)
+        self.entry = entry or entry_name(ops)
         self.functions = {name: Function(op) for name, op in ops.items()}
         self._make_names_relative()
         nodes = [node for function in self.functions.values() for node in function.nodes]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tenzr_mlir.ir.bindings import SsaValue, ir
+from tenzr_mlir.ir.calls import entry_function
 from tenzr_mlir.ir.locations import source_lines
 from tenzr_mlir.ir.ops import attribute, attribute_value, entries
 from tenzr_mlir.model.dataflow import arguments_read, shape_computations
@@ -37,10 +38,12 @@ class Value:
 class Model:
     """A reading of a module. It holds op handles, so it is stale once the module changes."""
 
-    def __init__(self, module: ir.Operation, outline: Outline | None = None) -> None:
+    def __init__(
+        self, module: ir.Operation, outline: Outline | None = None, entry: str | None = None
+    ) -> None:
         self.module = module
-        self.outline = outline
-        self.signature = read_signature(module, outline)
+        self.entry = entry_function(module, entry)
+        self.signature = read_signature(module, outline, entry)
         self._types: dict[ir.Type, TensorType | None] = {}
         self._shape_computations: dict[Frame, set[SsaValue]] = {}
         self._has_symbols = bool(attribute_value(module, "jax.uses_shape_polymorphism")) or any(
@@ -49,7 +52,7 @@ class Model:
 
     @cached_property
     def graph(self) -> Graph:
-        return Graph(self.module)
+        return Graph(self.module, attribute_value(self.entry, "sym_name"))
 
     @cached_property
     def scopes(self) -> set[Scope]:

@@ -12,6 +12,11 @@ from tenzr_mlir.model.signature import Outline, Signature, read_signature
 
 
 def propagated_signature(module: ir.Operation, outline: Outline | None, devices: int) -> Signature:
+    answer = propagated_module(module, outline, devices)
+    return read_signature(answer.operation, outline)
+
+
+def propagated_module(module: ir.Operation, outline: Outline | None, devices: int) -> ir.Module:
     types = signature_types(entry_function(module), "arg_attrs")
     arguments = read_signature(module, outline).arguments
 
@@ -26,8 +31,7 @@ def propagated_signature(module: ir.Operation, outline: Outline | None, devices:
                 static[slot.position] = [*known, *(n if n >= 0 else symbols["?"] for n in rest)]
         return static
 
-    answer = propagated(module, map(shapes, _stand_ins(devices)))
-    return read_signature(answer.operation, outline)
+    return propagated(module, map(shapes, _stand_ins(devices)))
 
 
 def _stand_ins(devices: int) -> Iterator[Iterator[int]]:

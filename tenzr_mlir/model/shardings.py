@@ -14,7 +14,6 @@ from tenzr_mlir.ir.ops import (
     top_level,
 )
 from tenzr_mlir.sharding import Mesh
-from tenzr_mlir.sharding.reading import read_mesh
 
 SHARDING = "sdy.sharding"
 GSPMD = "mhlo.sharding"
@@ -36,13 +35,15 @@ class Meshes:
         self.declared: dict[str, Mesh] = {}
         for symbol, op in self.ops.items():
             with located(f"sdy.mesh @{symbol}"):
-                self.declared[symbol] = self._with_devices(read_mesh(attribute(op, "mesh")))
+                self.declared[symbol] = self._with_devices(
+                    Mesh.from_attribute(attribute(op, "mesh"))
+                )
 
     def of(self, sharding: Any) -> Mesh:
         target = sharding.mesh_or_ref
         if isinstance(target, ir.FlatSymbolRefAttr):
             return self.declared[target.value]
-        return self._with_devices(read_mesh(target))
+        return self._with_devices(Mesh.from_attribute(target))
 
     def attribute_of(self, sharding: Any) -> Any:
         target = sharding.mesh_or_ref
@@ -50,14 +51,9 @@ class Meshes:
             target = attribute(self.ops[target.value], "mesh")
         return sdy.MeshAttr(target)
 
-    def is_maximal(self, sharding: Any) -> bool:
-        """Whether it pins an op, such as a callback, to one device of many."""
-        mesh = self.attribute_of(sharding)
-        return not mesh.axes and bool(mesh.device_ids)
-
     def counts(self, mesh: Mesh) -> bool:
         """Whether it is a real layout. One device is, only if a plan asked for it."""
-        return mesh.size > (0 if PLAN_RECORD in self._module.attributes else 1)
+        return mesh.ndim > 0 and mesh.size > (0 if PLAN_RECORD in self._module.attributes else 1)
 
     def used(self) -> Iterator[Mesh]:
         """The mesh of each sharding, if it counts."""
@@ -72,7 +68,7 @@ class Meshes:
 
     def _with_devices(self, mesh: Mesh) -> Mesh:
         ids = attribute(self._module, DEVICES_RECORD)
-        if not isinstance(ids, ir.DenseI64ArrayAttr) or len(ids) != mesh.size:
+        if not isinstance(ids, ir.DenseI64ArrayAttr) or len(ids) != mesh.size or not mesh.ndim:
             return mesh
         return Mesh(mesh.shape, mesh.axis_names, list(ids))
 

@@ -20,8 +20,7 @@ from tenzr_mlir.model.paths import path_of, result_path
 from tenzr_mlir.model.shardings import SHARDING, Meshes, unpack
 from tenzr_mlir.model.types import Shape, TensorType, tensor_type
 from tenzr_mlir.sharding import Mesh, NamedSharding, PartitionSpec
-from tenzr_mlir.sharding.reading import read_spec
-from tenzr_mlir.sharding.spec import Dim, dims_of
+from tenzr_mlir.sharding.spec import closed, padded, with_dims
 
 WRAPPED_MAIN = "_wrapped_jax_export_main"
 
@@ -90,8 +89,10 @@ class Layout(NamedTuple):
     results: tuple[Tensor, ...]
 
 
-def read_signature(module: ir.Operation, outline: Outline | None = None) -> Signature:
-    entry = entry_function(module)
+def read_signature(
+    module: ir.Operation, outline: Outline | None = None, name: str | None = None
+) -> Signature:
+    entry = entry_function(module, name)
     meshes = Meshes(module)
     # With symbolic shapes or effects, JAX's names stay on the function that @main wraps.
     named = top_level(module, "func.func").get(WRAPPED_MAIN, entry)
@@ -111,17 +112,19 @@ def read_signature(module: ir.Operation, outline: Outline | None = None) -> Sign
     return Signature(_numbered(arguments), _numbered(results))
 
 
-def unlisted_tuples(module: ir.Operation) -> Iterator[str]:
+def unlisted_tuples(entry: ir.Operation) -> Iterator[str]:
     """A warning, if the signature has tensors that no rule can reach."""
-    entry = entry_function(module)
     if any(isinstance(t, ir.TupleType) for side in SIDES for t in signature_types(entry, side)):
         yield "The signature has a tuple. Its tensors are not listed, and no rule can name them."
 
 
 def closed_spec(slot: Slot) -> PartitionSpec:
     """The slot's spec as it stands, with nothing left open."""
-    dims = dims_of(slot.sharding.spec) if slot.sharding else [Dim()] * len(slot.type.shape)
-    return PartitionSpec(*(Dim(dim.axes) for dim in dims))
+    return (
+        closed(slot.sharding.spec)
+        if slot.sharding
+        else padded(PartitionSpec(), len(slot.type.shape))
+    )
 
 
 def _argument_paths(function: ir.Operation, from_jax: bool) -> list[str]:
@@ -180,7 +183,7 @@ def _with_donors_paired(
 def _sharding(attributes: dict[str, Any], meshes: Meshes) -> NamedSharding | None:
     for sharding in unpack(attributes[SHARDING]) if SHARDING in attributes else ():
         if meshes.counts(mesh := meshes.of(sharding)):
-            return NamedSharding(mesh, read_spec(sharding))
+            return NamedSharding(mesh, PartitionSpec.from_attribute(sharding))
     return None
 
 
@@ -192,8 +195,8 @@ def _fitted(slots: list[Slot], leaves: Sequence[Leaf], numbers: Sequence[int]) -
     for slot, number in zip(slots, numbers, strict=True):
         type, sharding = leaves[number].type, slot.sharding
         if sharding is not None:
-            visible = dims_of(sharding.spec)[: len(type.shape)]
-            sharding = NamedSharding(sharding.mesh, PartitionSpec(*visible))
+            visible = sharding.spec.dims[: len(type.shape)]
+            sharding = NamedSharding(sharding.mesh, with_dims(sharding.spec, visible))
         fitted.append(slot._replace(number=number, type=type, sharding=sharding))
     return fitted
 

@@ -17,7 +17,7 @@ from tenzr_mlir.plan.plan import Plan, physical
 from tenzr_mlir.plan.resolution import Constraint
 from tenzr_mlir.plan.rules import describe_conditions
 from tenzr_mlir.sharding import PartitionSpec
-from tenzr_mlir.sharding.spec import axes_of, describe_spec
+from tenzr_mlir.sharding.spec import describe_spec, named_axes
 
 
 class Win(NamedTuple):
@@ -105,7 +105,7 @@ def _too_long(plan: Plan, number: int, value: Candidate, matched: list[Candidate
 def _check_manual_axes(plan: Plan, win: Win) -> None:
     for computation in win.value.site.around(MANUAL):
         for axis in manual_axes(computation.node.op):
-            if axis in axes_of(win.spec):
+            if axis in named_axes(win.spec):
                 raise TenzrError(
                     f"{rule_label(plan, win.rule)}: {value_label(win.value)} lies inside a "
                     f"shard_map (sdy.manual_computation), where the axis {quote(axis)} is manual "

@@ -35,7 +35,7 @@ class Place(NamedTuple):
 
 class Assignment(NamedTuple):
     specs: tuple[PartitionSpec, ...]  # one constraint each, in order
-    rule: int
+    rule: int | None  # its number in the recorded plan
 
 
 @dataclass(frozen=True)
@@ -64,8 +64,8 @@ def decide(model: Model, plan: Plan, around: Surroundings) -> Decisions:
         *placer.notes,
         *judge.notes,
         *_baked_weights(model, plan),
-        *_odd_axes(plan),
-        *unlisted_tuples(model.module),
+        *_hazards(plan),
+        *unlisted_tuples(model.entry),
     )
     values = tuple(win.constraint() for win in won)
     return Decisions(
@@ -89,7 +89,13 @@ def _baked_weights(model: Model, plan: Plan) -> Iterator[str]:
         )
 
 
-def _odd_axes(plan: Plan) -> Iterator[str]:
+def _hazards(plan: Plan) -> Iterator[str]:
+    for number, rule in enumerate(plan.values, start=1):
+        if rule.spec.unreduced:
+            yield (
+                f"{rule_label(plan, number)}: XLA will add the value up along its unreduced axes, "
+                "so it must really be a partial sum. Only `to_exported` checks that."
+            )
     for name in plan.mesh.axis_names:
         if not is_portable_axis_name(name):
             yield f"Not every XLA can compile the axis name {quote(name)}. {PLAIN_AXIS_NAMES}"

@@ -13,9 +13,10 @@ from tenzr_mlir.plan.plan import Plan, physical
 from tenzr_mlir.plan.resolution import Origin, Placement
 from tenzr_mlir.plan.rules import PathRule
 from tenzr_mlir.sharding import Mesh, PartitionSpec
+from tenzr_mlir.sharding.dims import Dim
 from tenzr_mlir.sharding.mesh import same_axes
 from tenzr_mlir.sharding.named import ways
-from tenzr_mlir.sharding.spec import Dim, describe_spec, dims_of, padded
+from tenzr_mlir.sharding.spec import describe_spec, padded, with_dims
 
 Table = Literal["args", "results"]
 Placements = tuple[Placement, ...]
@@ -104,7 +105,7 @@ class Placer:
     def _fitted(self, choice: Choice, spec: PartitionSpec) -> PartitionSpec:
         shape = choice.slot.type.shape
         with located(choice.label):
-            dims = list(dims_of(fit(spec, shape)))
+            dims = list(fit(spec, shape).dims)
         for index, (size, dim) in enumerate(zip(shape, dims, strict=True)):
             pieces = ways(self.plan.mesh, dim)
             if isinstance(size, int) and size % pieces:
@@ -121,7 +122,7 @@ class Placer:
                     )
                 self.notes.append(f"{choice.rule_label}: {problem}, so it stays replicated.")
                 dims[index] = Dim()
-        return PartitionSpec(*dims)
+        return with_dims(spec, dims)
 
     def _partner(self, choice: Choice, like: str) -> Choice:
         key, slot = pattern(choice.keys[0]), choice.slot
@@ -176,7 +177,7 @@ class Placer:
         """Equal for specs that differ only in axes of size 1."""
         if spec is None:
             return None
-        return [[a for a in d.axes if ways(self.plan.mesh, Dim((a,))) > 1] for d in dims_of(spec)]
+        return [[a for a in d.axes if ways(self.plan.mesh, Dim((a,))) > 1] for d in spec.dims]
 
     def _apply_unmatched(self, unnamed: list[Choice], propagated: Signature | None) -> None:
         arguments = [choice for choice in unnamed if choice.table == "args"]
@@ -216,8 +217,8 @@ class Placer:
 
 def fit(spec: PartitionSpec, shape: Shape) -> PartitionSpec:
     """The spec at the shape's rank. Shardy refuses to split an empty dimension."""
-    dims = dims_of(padded(spec, len(shape)))
-    return PartitionSpec(*(dim if size else Dim() for size, dim in zip(shape, dims, strict=True)))
+    dims = padded(spec, len(shape)).dims
+    return with_dims(spec, (dim if size else Dim() for size, dim in zip(shape, dims, strict=True)))
 
 
 def _shard_shape(shape: Shape, spec: PartitionSpec | None, mesh: Mesh) -> Shape:
@@ -225,5 +226,5 @@ def _shard_shape(shape: Shape, spec: PartitionSpec | None, mesh: Mesh) -> Shape:
         return shape
     return tuple(
         -(-size // ways(mesh, dim)) if isinstance(size, int) else size
-        for size, dim in zip(shape, dims_of(spec), strict=True)
+        for size, dim in zip(shape, spec.dims, strict=True)
     )

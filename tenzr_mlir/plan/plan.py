@@ -14,8 +14,9 @@ from tenzr_mlir.plan.patterns import pattern, wildcard_sources
 from tenzr_mlir.plan.rules import PathRule, Rule, one_of, rule_from_table, rule_table
 from tenzr_mlir.sharding import Mesh, PartitionSpec
 from tenzr_mlir.sharding.coercion import as_list, is_text
+from tenzr_mlir.sharding.dims import RESERVED_WORDS, SubAxis
 from tenzr_mlir.sharding.mesh import as_mesh, axis_sizes, custom_order, describe_mesh, same_axes
-from tenzr_mlir.sharding.spec import RESERVED_WORDS, Dim, dims_of, plain_spec, with_dims
+from tenzr_mlir.sharding.spec import plain_dims, renamed
 
 POLICIES = {
     "unmatched": ("open", "replicate", "propagate", "error"),
@@ -96,7 +97,7 @@ class Plan:
             },
             tables={
                 "mesh": axis_sizes(self.mesh),
-                "axes": {name: plain_spec(PartitionSpec(to))[0] for name, to in self.axes.items()},
+                "axes": {name: plain_dims(PartitionSpec(to))[0] for name, to in self.axes.items()},
                 "args": {key: _entry(rule) for key, rule in self.args.items()},
                 "results": {key: _entry(rule) for key, rule in self.results.items()},
             },
@@ -181,19 +182,22 @@ def physical(plan: Plan, spec: PartitionSpec) -> PartitionSpec:
     """The spec with logical names replaced by the mesh's axes."""
 
     def axes(name: Any) -> tuple[str, ...]:
+        if isinstance(name, SubAxis):
+            raise TenzrError(
+                f"A plan cannot use the sub-axis {name}. Split the mesh's axis in two."
+            )
         if name not in plan.axes and not plan.mesh.has_axis(name):
             known = [*plan.mesh.axis_names, *plan.axes]
             raise TenzrError(f"There is no axis {quote(str(name))}. {suggest(name, known)}")
         return plan.axes.get(name, (name,))
 
-    dims = (Dim(sum(map(axes, dim.axes), ()), dim.open) for dim in dims_of(spec))
-    return with_dims(spec, dims)
+    return renamed(spec, axes)
 
 
 def _checked_mesh(given: object) -> Mesh:
     with located("[mesh]"):
         mesh = as_mesh(given)
-        if mesh.empty:
+        if not mesh.ndim:
             raise TenzrError("A plan's mesh needs an axis, such as data = 8.")
     return mesh
 
@@ -213,8 +217,8 @@ def _logical_axes(mesh: Mesh, given: Mapping[str, Any]) -> dict[str, tuple[str, 
     logical = {}
     for name, target in given.items():
         with located(f"[axes] {quote(name)}"):
-            dims = dims_of(PartitionSpec(target))
-            if name in RESERVED_WORDS or not dims or dims[0].open:
+            dims = PartitionSpec(target).dims
+            if name in RESERVED_WORDS or not dims or dims[0].open or dims[0].priority is not None:
                 raise TenzrError('A logical name stands for an axis, a list of axes or "None".')
             logical[name] = tuple(map(str, dims[0].axes))
             if mesh.has_axis(name) and logical[name] != (name,):

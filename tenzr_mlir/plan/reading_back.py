@@ -23,8 +23,7 @@ from tenzr_mlir.plan.plan import Plan, revised
 from tenzr_mlir.plan.rules import Rule
 from tenzr_mlir.sharding import PartitionSpec
 from tenzr_mlir.sharding.mesh import describe_mesh, same_axes
-from tenzr_mlir.sharding.reading import read_spec
-from tenzr_mlir.sharding.spec import axes_of
+from tenzr_mlir.sharding.spec import named_axes
 
 _Condition = tuple[str, Any]
 
@@ -44,7 +43,7 @@ def read_back(model: Model) -> Plan:
             f"{describe_mesh(others[0])}, and a plan has one."
         )
     found = [
-        (site, position, read_spec(sharding))
+        (site, position, PartitionSpec.from_attribute(sharding))
         for site in model.graph.root.sites()
         if site.node.kind in (CONSTRAINT, "sdy.reshard") or not site.node.kind.startswith("sdy.")
         for position, sharding in enumerate(shardings_of(site.node.op))
@@ -85,7 +84,7 @@ def _recorded(model: Model, constraints: list[Site]) -> Plan | None:
 
 
 def _can_write(spec: PartitionSpec) -> bool:
-    return all(isinstance(axis, str) for axis in axes_of(spec))
+    return all(isinstance(axis, str) for axis in named_axes(spec))
 
 
 def _constrained(site: Site, position: int) -> tuple[Site, int] | None:

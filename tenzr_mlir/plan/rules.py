@@ -1,5 +1,6 @@
 """The rules of a plan, checked as they are made."""
 
+import inspect
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, TypeVar
@@ -9,8 +10,9 @@ from tenzr_mlir.plan.patterns import pattern
 from tenzr_mlir.sharding import Mesh, PartitionSpec
 from tenzr_mlir.sharding.coercion import as_list, is_integer, is_text
 from tenzr_mlir.sharding.named import as_sharding, is_sharding
-from tenzr_mlir.sharding.spec import as_spec, plain_spec
+from tenzr_mlir.sharding.spec import as_spec, other_axes, plain_dims, with_other_axes
 
+_EFFECTS = ("spec", "replicated", "unreduced", "count", "optional")
 Choice = TypeVar("Choice", bound=str)
 
 
@@ -31,10 +33,17 @@ class PathRule:
         like: str | None = None,
         count: int | None = None,
         optional: bool = False,
+        replicated: Iterable[str] = (),
+        unreduced: Iterable[str] = (),
     ) -> None:
         if (spec is None) == (like is None):
             raise TenzrError("Give either a spec or `like`.")
-        _set(self, like=_pattern("like", like), **_spec(spec), **_wins(count, optional))
+        _set(
+            self,
+            like=_pattern("like", like),
+            **_spec(spec, replicated, unreduced),
+            **_wins(count, optional),
+        )
 
     def __repr__(self) -> str:
         return _repr(self)
@@ -56,6 +65,8 @@ class Rule:
         phase: "forward" (with recomputation), "backward" or "any".
         count: Fail unless the rule wins exactly so many values.
         optional: Let the rule win nothing.
+        replicated: Axes that propagation may not add. They become part of the spec.
+        unreduced: Axes along which devices hold partial sums. Likewise.
     """
 
     scope: str | None = None
@@ -85,6 +96,8 @@ class Rule:
         phase: str = "forward",
         count: int | None = None,
         optional: bool = False,
+        replicated: Iterable[str] = (),
+        unreduced: Iterable[str] = (),
     ) -> None:
         if spec is None:
             raise TenzrError('The rule needs a spec, such as ["data", "None"].')
@@ -100,7 +113,7 @@ class Rule:
             source=_source(source),
             tag=_text("tag", tag),
             phase=one_of("phase", phase, ("forward", "backward", "any")),
-            **_spec(spec),
+            **_spec(spec, replicated, unreduced),
             **_wins(count, optional),
         )
 
@@ -112,7 +125,7 @@ AnyRule = TypeVar("AnyRule", PathRule, Rule)
 
 
 def rule_from_table(kind: type[AnyRule], table: Mapping[str, Any]) -> AnyRule:
-    known = [each.name for each in fields(kind) if each.init]
+    known = list(inspect.signature(kind).parameters)
     for key in table:
         if key not in known:
             raise TenzrError(f"A rule has no option {quote(key)}. {suggest(key, known)}")
@@ -123,7 +136,7 @@ def rule_table(rule: PathRule | Rule) -> dict[str, Any]:
     """The options that are not at their defaults, as a plan file writes them."""
     table = _stated(rule)
     if "spec" in table:
-        table["spec"] = plain_spec(table["spec"])
+        table |= {"spec": plain_dims(table["spec"]), **other_axes(table["spec"])}
     if "shape" in table:
         table["shape"] = list(table["shape"])
     return table
@@ -131,7 +144,7 @@ def rule_table(rule: PathRule | Rule) -> dict[str, Any]:
 
 def describe_conditions(rule: Rule) -> str:
     conditions = rule_table(rule).items()
-    shown = (f"{k} = {quote(v)}" for k, v in conditions if k not in ("spec", "count", "optional"))
+    shown = (f"{k} = {quote(v)}" for k, v in conditions if k not in _EFFECTS)
     return ", ".join(shown) or "every value"
 
 
@@ -158,12 +171,15 @@ def _set(rule: PathRule | Rule, **values: object) -> None:
         object.__setattr__(rule, name, value)
 
 
-def _spec(spec: Any) -> dict[str, object]:
+def _spec(spec: Any, replicated: Any, unreduced: Any) -> dict[str, object]:
     """A NamedSharding's mesh is kept aside, for the plan to compare with its own."""
-    if is_sharding(spec):
-        sharding = as_sharding(spec)
-        return {"spec": sharding.spec, "_mesh": sharding.mesh}
-    return {"spec": None if spec is None else as_spec(spec)}
+    if spec is None:
+        if replicated or unreduced:
+            raise TenzrError("`replicated` and `unreduced` go with a spec, not with `like`.")
+        return {"spec": None}
+    mesh = as_sharding(spec).mesh if is_sharding(spec) else None
+    own = as_spec(spec.spec if mesh else spec)
+    return {"spec": with_other_axes(own, replicated, unreduced), "_mesh": mesh}
 
 
 def _wins(count: object, optional: object) -> dict[str, object]:

@@ -90,7 +90,7 @@ def _offending_line(text: str, message: str) -> str:
     if set(line) & set("\u2018\u2019\u201c\u201d"):
         hint = 'Use straight quotes (").'
     elif odd := [each for each in line if each.isspace() and each not in " \t"]:
-        hint = f"TOML does not take {ascii(odd[0])} for a space or a line break."
+        hint = f"TOML does not take {odd[0]!a} for a space or a line break."
     elif key[:1] not in "\"'[" and set(key) & set("/*{"):
         hint = f"Quote this key: {quote(key.strip())}."
     elif "Invalid value" in message and re.search(r"(^|[\[,])\s*[\w?.*]", value):

@@ -23,18 +23,22 @@ from tenzr_mlir.passes.collectives import require_whole_program
 from tenzr_mlir.passes.declare_mesh import redeclare
 from tenzr_mlir.passes.import_gspmd import import_gspmd
 from tenzr_mlir.passes.move_manual import move_manual_computations
+from tenzr_mlir.runtime.partial_sums import check_partial_sums
 from tenzr_mlir.sharding import Mesh, PartitionSpec
 from tenzr_mlir.sharding.mesh import permutation
 from tenzr_mlir.sharding.named import ways
-from tenzr_mlir.sharding.spec import Dim, dims_of, is_open
+from tenzr_mlir.sharding.spec import closed, is_open
 
 
-def make_exported(code: bytes, envelope: Envelope | None, layout: Layout) -> Exported:
+def make_exported(
+    code: bytes, envelope: Envelope | None, layout: Layout, has_partial_sums: bool
+) -> Exported:
     """The module is parsed again only if it must be changed or asked something."""
     mesh = layout.mesh
     devices = mesh.size if mesh else 1
     inputs, outputs = [t.spec for t in layout.arguments], [t.spec for t in layout.results]
-    if envelope is None or not is_portable(code) or (mesh and permutation(mesh)):
+    is_permuted = mesh is not None and bool(permutation(mesh))
+    if envelope is None or not is_portable(code) or is_permuted or has_partial_sums:
         module = read_module(code)
         _prepare(module.operation)
         if envelope is None:
@@ -42,11 +46,13 @@ def make_exported(code: bytes, envelope: Envelope | None, layout: Layout) -> Exp
             name = attribute_value(module.operation, "sym_name") or "main"
             envelope = container.flat_envelope(name, layout.arguments, layout.results)
         devices = mesh.size if mesh else partition_count(module.operation)
+        check_partial_sums(module.operation, envelope.outline, devices)
         code = portable_bytes(module)
     if any(spec is not None and is_open(spec) for spec in (*inputs, *outputs)):
         module = read_module(code)
         answer = propagated_signature(module.operation, envelope.outline, devices)
         inputs, outputs = _closed(inputs, answer.arguments), _closed(outputs, answer.results)
+    inputs, outputs = ([s if s is None else closed(s) for s in side] for side in (inputs, outputs))
     if mesh is not None:
         _check_for_jax(mesh, [*layout.arguments, *layout.results], [*inputs, *outputs])
     return container.rebuild(envelope, code, mesh, devices, inputs, outputs)
@@ -64,13 +70,9 @@ def _prepare(module: ir.Operation) -> None:
 def _closed(
     specs: Sequence[PartitionSpec | None], answers: list[Slot]
 ) -> list[PartitionSpec | None]:
-    def closed(spec: PartitionSpec, answer: Slot) -> PartitionSpec:
-        if answer.position is None:  # dropped, so Shardy never saw it
-            return PartitionSpec(*(Dim(dim.axes) for dim in dims_of(spec)))
-        return closed_spec(answer)
-
+    """A dropped argument keeps its own spec: Shardy never saw it."""
     return [
-        closed(spec, answer) if spec is not None and is_open(spec) else spec
+        closed_spec(answer) if spec and is_open(spec) and answer.position is not None else spec
         for spec, answer in zip(specs, answers, strict=True)
     ]
 
@@ -82,7 +84,11 @@ def _check_for_jax(mesh: Mesh, tensors: list[Tensor], specs: list[PartitionSpec 
                 f"This XLA cannot compile the axis name {quote(name)}. {PLAIN_AXIS_NAMES}"
             )
     for tensor, spec in zip(tensors, specs, strict=True):
-        for size, dim in zip(tensor.shape, dims_of(spec), strict=True) if spec else ():
+        if spec is not None and spec.unreduced:
+            raise TenzrError(
+                f"{tensor.path} is {spec!r}, and on Auto axes JAX has no unreduced ones."
+            )
+        for size, dim in zip(tensor.shape, spec.dims, strict=True) if spec else ():
             if not all(isinstance(axis, str) for axis in dim.axes):
                 problem = "JAX has no sub-axes in a signature"
             elif isinstance(size, int) and size % ways(mesh, dim):

@@ -5,17 +5,20 @@ from tenzr_mlir.sharding.analysis import (
     analyze_sharding,
     format_shardy_module_header,
 )
+from tenzr_mlir.sharding.dims import UNCONSTRAINED, Dim, SubAxis
 from tenzr_mlir.sharding.mesh import Mesh
 from tenzr_mlir.sharding.named import NamedSharding
-from tenzr_mlir.sharding.spec import UNCONSTRAINED, P, PartitionSpec
+from tenzr_mlir.sharding.spec import P, PartitionSpec
 
 __all__ = [
     "UNCONSTRAINED",
+    "Dim",
     "Mesh",
     "NamedSharding",
     "P",
     "PartitionSpec",
     "ShardingAnalysis",
+    "SubAxis",
     "analyze_sharding",
     "format_shardy_module_header",
 ]

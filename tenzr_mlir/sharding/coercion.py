@@ -6,6 +6,7 @@ from numbers import Integral
 from typing import Any, TypeGuard
 
 from tenzr_mlir.errors import TenzrError
+from tenzr_mlir.ir.bindings import ir
 
 
 def is_jax(value: object, *class_names: str) -> bool:
@@ -34,3 +35,9 @@ def as_shape(shape: Iterable[int]) -> list[int]:
     if not all(is_integer(size) and 0 <= size < 2**63 for size in sizes):
         raise TenzrError(f"A shape's sizes must be integers, 0 or more, not {shape!r}.")
     return [int(size) for size in sizes]
+
+
+def cast_attribute(attribute: Any, kind: Any) -> Any:
+    if not (isinstance(attribute, ir.Attribute) and kind.isinstance(attribute)):
+        raise TenzrError(f"Expected an sdy.{kind.__name__}, not {attribute!r}.")
+    return kind(attribute)

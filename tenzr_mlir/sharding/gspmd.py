@@ -5,12 +5,17 @@ from collections.abc import Iterable
 from itertools import pairwise
 
 from tenzr_mlir.errors import TenzrError
+from tenzr_mlir.sharding.dims import SubAxis
 from tenzr_mlir.sharding.mesh import Mesh, permutation
-from tenzr_mlir.sharding.spec import PartitionSpec, SubAxis, axes_of, dims_of
+from tenzr_mlir.sharding.spec import PartitionSpec, axes_of
 
 
 def gspmd_string(mesh: Mesh, spec: PartitionSpec) -> str:
     """The text that XLA prints for a spec of full rank."""
+    if mesh.is_maximal:
+        return f"{{maximal device={mesh.devices[0]}}}"
+    if spec.unreduced:
+        raise TenzrError(f"GSPMD has no equivalent for the unreduced axes of {spec!r}.")
     factors, order, tiles = tile_layout(mesh, spec)
     if math.prod(tiles) == 1:
         return "{replicated}"
@@ -38,7 +43,7 @@ def tile_layout(mesh: Mesh, spec: PartitionSpec) -> tuple[list[int], list[int], 
     factors = [later // earlier for earlier, later in pairwise(cuts)]
     used = [
         [index for axis in dim.axes for index in range(*map(cuts.index, span(axis)))]
-        for dim in dims_of(spec)
+        for dim in spec.dims
     ]
     order = [index for indices in used for index in indices]
     order += [index for index in range(len(factors)) if index not in order]

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 from tenzr_mlir.errors import TenzrError, plural, quote, suggest
 from tenzr_mlir.ir.bindings import ir, sdy, sdy_context
 from tenzr_mlir.ir.builders import mesh_op
-from tenzr_mlir.sharding.coercion import as_list, is_integer, is_jax, is_text
-from tenzr_mlir.sharding.spec import RESERVED_WORDS
+from tenzr_mlir.sharding.coercion import as_list, cast_attribute, is_integer, is_jax, is_text
+from tenzr_mlir.sharding.dims import RESERVED_WORDS
 
 if TYPE_CHECKING:
     import jax
@@ -55,7 +55,23 @@ class Mesh:
         _check_sizes(names, sizes)
         object.__setattr__(self, "_names", names)
         object.__setattr__(self, "_sizes", tuple(map(int, sizes)))
-        object.__setattr__(self, "_order", _checked_order(ids, self.size))
+        is_maximal = not names and ids is not None and len(ids) == 1
+        order = (
+            tuple(ids or ()) if is_maximal else _checked_order(ids, math.prod(sizes) * bool(names))
+        )
+        object.__setattr__(self, "_order", order)
+
+    @classmethod
+    def maximal(cls, device_id: int) -> Mesh:
+        """One device and no axes: what pins an op to that device."""
+        return cls([], [], [device_id])
+
+    @classmethod
+    def from_attribute(cls, attribute: Any) -> Mesh:
+        """From an `sdy.MeshAttr`. It is validated, since MLIR verifies some that later abort."""
+        mesh = cast_attribute(attribute, sdy.MeshAttr)
+        axes = [sdy.MeshAxisAttr(axis) for axis in mesh.axes]
+        return cls([a.size for a in axes], [a.name for a in axes], list(mesh.device_ids) or None)
 
     @property
     def devices(self) -> list[int]:
@@ -72,7 +88,7 @@ class Mesh:
 
     @property
     def size(self) -> int:
-        return math.prod(self._sizes) if self._sizes else 0
+        return math.prod(self._sizes) if self._sizes else len(self._order or ())
 
     @property
     def num_devices(self) -> int:
@@ -84,7 +100,11 @@ class Mesh:
 
     @property
     def empty(self) -> bool:
-        return not self._names
+        return self.size == 0
+
+    @property
+    def is_maximal(self) -> bool:
+        return not self._names and not self.empty
 
     def has_axis(self, name: str) -> bool:
         return name in self._names
@@ -124,7 +144,8 @@ class Mesh:
             sdy.MeshAxisAttr.get(name=name, size=size, context=context)
             for name, size in axis_sizes(self).items()
         ]
-        return sdy.MeshAttr.get(mesh_axes=axes, device_ids=permutation(self), context=context)
+        ids = self.devices if self.is_maximal else permutation(self)
+        return sdy.MeshAttr.get(mesh_axes=axes, device_ids=ids, context=context)
 
     def to_shardy_mesh_decl(self, mesh_sym: str = "mesh") -> str:
         """The `sdy.mesh` op as text."""
@@ -147,8 +168,8 @@ class Mesh:
                 f'virtual ones, call jax.config.update("jax_num_cpu_devices", {needed}) before '
                 f"JAX is first used, or set JAX_NUM_CPU_DEVICES={needed}."
             )
-        if self.empty:
-            raise TenzrError("An empty mesh has no devices to give JAX.")
+        if not self._names:
+            raise TenzrError("A mesh with no axes has no equivalent in JAX.")
         grid = np.array([by_id[id] for id in self.devices]).reshape(self._sizes)
         auto = (jax.sharding.AxisType.Auto,) * self.ndim
         return jax.sharding.Mesh(grid, self._names, axis_types=auto)

@@ -4,18 +4,27 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tenzr_mlir.errors import TenzrError
 from tenzr_mlir.ir.bindings import ir, refusing, sdy, sdy_context
-from tenzr_mlir.sharding.coercion import as_shape, is_integer, is_jax
+from tenzr_mlir.ir.ops import top_level
+from tenzr_mlir.sharding.coercion import as_shape, cast_attribute, is_integer, is_jax
+from tenzr_mlir.sharding.dims import Axis, Dim, SubAxis, axis_attribute, axis_name
 from tenzr_mlir.sharding.gspmd import gspmd_string
 from tenzr_mlir.sharding.mesh import Mesh, as_mesh, checked_symbol
-from tenzr_mlir.sharding.spec import Dim, PartitionSpec, as_spec, axes_of, dims_of, padded
+from tenzr_mlir.sharding.spec import PartitionSpec, as_spec, named_axes, padded
 
 if TYPE_CHECKING:
     import jax
+
+
+class _Default(str):
+    """Tells the default symbol from one that a caller passed."""
+
+
+_MESH = _Default("mesh")
 
 
 @dataclass(frozen=True, init=False)
@@ -24,27 +33,65 @@ class NamedSharding:
 
     mesh: Mesh
     spec: PartitionSpec
+    _symbol: str | None = field(default="mesh", init=False, repr=False, compare=False)
 
     def __init__(self, mesh: Any, spec: Any) -> None:
         object.__setattr__(self, "mesh", as_mesh(mesh))
         object.__setattr__(self, "spec", as_spec(spec))
-        for axis in axes_of(self.spec):
-            self.mesh.axis_size(axis if isinstance(axis, str) else axis.name)
+        for axis in named_axes(self.spec):
+            size = self.mesh.axis_size(axis_name(axis))
+            if isinstance(axis, SubAxis) and (
+                size % (axis.pre_size * axis.size) or axis.size == size
+            ):
+                raise TenzrError(f"{axis} is no proper factor of {axis.name}={size}.")
+
+    @classmethod
+    def from_attribute(cls, attribute: Any, mesh: Any = None) -> NamedSharding:
+        """From an `sdy.TensorShardingAttr`.
+
+        If that refers to its mesh by a symbol, `mesh` is that mesh, its attribute, or the module
+        that declares it. The result then writes the same symbol, or inlines the mesh, by default.
+        """
+        target = cast_attribute(attribute, sdy.TensorShardingAttr).mesh_or_ref
+        symbol = target.value if isinstance(target, ir.FlatSymbolRefAttr) else None
+        own = Mesh.from_attribute(target) if symbol is None else _mesh_called(symbol, mesh)
+        sharding = cls(own, PartitionSpec.from_attribute(attribute))
+        object.__setattr__(sharding, "_symbol", symbol)
+        return sharding
 
     def to_attribute(
-        self, mesh_sym: str = "mesh", rank: int | None = None, context: ir.Context | None = None
+        self,
+        mesh_sym: str | None = _MESH,
+        rank: int | None = None,
+        context: ir.Context | None = None,
     ) -> Any:
-        """The `sdy.TensorShardingAttr`, padded to `rank` if that is given."""
+        """The `sdy.TensorShardingAttr`, padded to `rank` if given. `mesh_sym=None` inlines."""
         if rank is not None and not (is_integer(rank) and 0 <= rank <= 2**16):
             raise TenzrError(f"A rank is an integer, 0 or more, not {rank!r}.")
-        spec = self.spec if rank is None else padded(self.spec, rank)
-        return sharding_attribute(spec, checked_symbol(mesh_sym), sdy_context(context))
+        context, symbol = sdy_context(context), self._symbol if mesh_sym is _MESH else mesh_sym
+        spec = self.spec if rank is None or self.mesh.is_maximal else padded(self.spec, rank)
 
-    def to_shardy_string(self, mesh_sym: str = "mesh", rank: int | None = None) -> str:
+        def in_mesh_order(axes: frozenset[Axis]) -> list[Any]:
+            ordered = sorted(
+                axes, key=lambda a: (self.mesh.axis_index(axis_name(a)), getattr(a, "pre_size", 0))
+            )
+            return [axis_attribute(axis, context) for axis in ordered]
+
+        return sdy.TensorShardingAttr.get(
+            mesh_or_ref=self.mesh.to_attribute(context)
+            if symbol is None
+            else ir.FlatSymbolRefAttr.get(checked_symbol(symbol), context),
+            dimension_shardings=spec.to_attributes(context),
+            replicated_axes=in_mesh_order(spec.replicated),
+            unreduced_axes=in_mesh_order(spec.unreduced),
+            context=context,
+        )
+
+    def to_shardy_string(self, mesh_sym: str | None = _MESH, rank: int | None = None) -> str:
         return str(self.to_attribute(mesh_sym, rank))
 
     def to_shardy_constraint(
-        self, out_var: str, in_var: str, tensor_type: str | ir.Type, mesh_sym: str = "mesh"
+        self, out_var: str, in_var: str, tensor_type: str | ir.Type, mesh_sym: str | None = _MESH
     ) -> str:
         """An `sdy.sharding_constraint` as text, its spec padded to the type's rank."""
         tensor = _ranked_tensor(tensor_type)
@@ -60,7 +107,7 @@ class NamedSharding:
     def shard_shape(self, shape: Iterable[int]) -> list[int]:
         """What each device holds. An uneven dimension is rounded up, as XLA pads it."""
         sizes = as_shape(shape)
-        dims = dims_of(padded(self.spec, len(sizes)))
+        dims = padded(self.spec, len(sizes)).dims
         return [-(-size // ways(self.mesh, dim)) for size, dim in zip(sizes, dims, strict=True)]
 
     def to_jax(self) -> jax.sharding.NamedSharding:
@@ -84,12 +131,25 @@ def ways(mesh: Mesh, dim: Dim) -> int:
     return math.prod(mesh.axis_size(a) if isinstance(a, str) else a.size for a in dim.axes)
 
 
-def sharding_attribute(spec: PartitionSpec, mesh_symbol: str, context: ir.Context) -> Any:
-    return sdy.TensorShardingAttr.get(
-        mesh_or_ref=ir.FlatSymbolRefAttr.get(mesh_symbol, context),
-        dimension_shardings=spec.to_attributes(context),
-        context=context,
-    )
+class DeclaredMesh(NamedTuple):
+    """A mesh under its symbol in a module."""
+
+    mesh: Mesh
+    symbol: str
+    context: ir.Context
+
+    def sharding(self, spec: PartitionSpec) -> Any:
+        return NamedSharding(self.mesh, spec).to_attribute(self.symbol, context=self.context)
+
+
+def _mesh_called(symbol: str, given: Any) -> Mesh:
+    if isinstance(given, ir.Module | ir.Operation | ir.OpView):
+        op = given.operation
+        given = op if op.name == "sdy.mesh" else top_level(op, "sdy.mesh").get(symbol)
+        given = given and given.attributes["mesh"]
+    if given is None:
+        raise TenzrError(f"Pass the mesh @{symbol}, or the module that declares it.")
+    return Mesh.from_attribute(given) if isinstance(given, ir.Attribute) else as_mesh(given)
 
 
 def _ranked_tensor(tensor_type: str | ir.Type) -> ir.RankedTensorType:

@@ -3,81 +3,86 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Final, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from tenzr_mlir.errors import TenzrError, plural, quote
 from tenzr_mlir.ir.bindings import ir, sdy, sdy_context
-from tenzr_mlir.sharding.coercion import is_integer, is_jax, is_text
+from tenzr_mlir.sharding.coercion import as_list, cast_attribute, is_integer, is_jax
+from tenzr_mlir.sharding.dims import (
+    ELLIPSIS,
+    UNCONSTRAINED,
+    Axis,
+    Dim,
+    SubAxis,
+    checked_axis,
+    dim_attribute,
+    parse_dim,
+    read_axis,
+    read_dim,
+    words_of,
+)
 
 if TYPE_CHECKING:
     import jax
-
-UNCONSTRAINED: Final = "?"
-"""A dimension that is left open, for Shardy's propagation to decide."""
-
-_ELLIPSIS = "..."
-_REPLICATED = ("", "None", "none")
-RESERVED_WORDS = frozenset((*_REPLICATED, UNCONSTRAINED, _ELLIPSIS))
-
-
-class SubAxis(NamedTuple):
-    """A factor of a mesh axis. Modules can hold these; plans cannot."""
-
-    name: str
-    pre_size: int
-    size: int
-
-    def __repr__(self) -> str:
-        return f"{self.name}:({self.pre_size}){self.size}"
-
-
-class Dim(NamedTuple):
-    """One dimension: its axes from major to minor, and whether more may be added."""
-
-    axes: tuple[str | SubAxis, ...] = ()
-    open: bool = False
 
 
 @dataclass(frozen=True, init=False, repr=False)
 class PartitionSpec:
     """Which mesh axes split each dimension of a tensor.
 
-    An entry is None (replicated), an axis, a tuple or list of axes from major to minor, or
-    "?" (open). A short spec is padded with replicated dimensions: at the end, or at `...`.
+    An entry is None (replicated), an axis, a tuple or list of axes from major to minor, "?"
+    (open), or a Dim. A short spec is padded with replicated dimensions: at the end, or at `...`.
+    Propagation may not use the `replicated` axes; along `unreduced` ones, devices hold partial
+    sums.
     """
 
     UNCONSTRAINED: ClassVar[str] = UNCONSTRAINED
 
-    _dims: tuple[Dim, ...]
+    dims: tuple[Dim, ...]
+    replicated: frozenset[Axis]
+    unreduced: frozenset[Axis]
     _padding_at: int | None
 
-    def __init__(self, *dims: Any) -> None:
+    def __init__(self, *dims: Any, replicated: Any = (), unreduced: Any = ()) -> None:
         marks = [i for i, entry in enumerate(dims) if _is_ellipsis(entry)]
         if len(marks) > 1:
             raise TenzrError('A spec has room for one "...".')
-        parsed = tuple(_parse_dim(entry) for entry in dims if not _is_ellipsis(entry))
-        uses = Counter(axis for dim in parsed for axis in dim.axes)
+        parsed = tuple(parse_dim(entry) for entry in dims if not _is_ellipsis(entry))
+        others = [_axis_list(replicated, "replicated"), _axis_list(unreduced, "unreduced")]
+        uses = Counter(axis for axes in (*(dim.axes for dim in parsed), *others) for axis in axes)
         if repeated := [axis for axis, count in uses.items() if count > 1]:
-            raise TenzrError(
-                f"The spec uses the axis {quote(repeated[0])} twice. An axis splits one dimension."
-            )
-        object.__setattr__(self, "_dims", parsed)
+            raise TenzrError(f"The spec uses the axis {quote(str(repeated[0]))} twice.")
+        object.__setattr__(self, "dims", parsed)
+        object.__setattr__(self, "replicated", frozenset(others[0]))
+        object.__setattr__(self, "unreduced", frozenset(others[1]))
         object.__setattr__(self, "_padding_at", marks[0] if marks else None)
+
+    @classmethod
+    def from_attribute(cls, attribute: Any) -> PartitionSpec:
+        """All that an `sdy.TensorShardingAttr` says, less its mesh."""
+        sharding = cast_attribute(attribute, sdy.TensorShardingAttr)
+        if str(getattr(sharding, "reduction_op", "sum")) != "sum":
+            raise TenzrError(f"Unreduced axes stand for sums here, but not in {sharding}.")
+        return cls(
+            *map(read_dim, sharding.dimension_shardings),
+            replicated=list(map(read_axis, sharding.replicated_axes)),
+            unreduced=list(map(read_axis, sharding.unreduced_axes)),
+        )
 
     @property
     def rank(self) -> int:
-        return len(self._dims)
+        return len(self.dims)
 
     @property
     def empty(self) -> bool:
-        return not self._dims
+        return not self.dims
 
     @property
     def partitions(self) -> list[list[str]]:
         """Each dimension's axes: [] if replicated, ["?"] if unconstrained."""
-        return [_words(dim) for dim in self._dims]
+        return [words_of(dim) for dim in self.dims]
 
     def is_replicated(self, index: int) -> bool:
         """Whether the dimension is whole on each device, as every one past the end is."""
@@ -91,41 +96,35 @@ class PartitionSpec:
         context = sdy_context(context)
         if self._padding_at not in (None, self.rank):
             raise TenzrError(f'{self!r} has a "...", so it needs a rank.')
-        return [
-            sdy.DimensionShardingAttr.get(
-                axes=[_axis_attribute(axis, context) for axis in dim.axes],
-                is_closed=not dim.open,
-                context=context,
-            )
-            for dim in self._dims
-        ]
+        return [dim_attribute(dim, context) for dim in self.dims]
 
     def to_shardy_dims_string(self) -> str:
         # Alone, a dimension prints inside its attribute's name: #sdy<dimension_sharding{"a"}>.
         printed = map(str, self.to_attributes())
-        return f"[{', '.join(text[text.index('{') : text.rindex('}') + 1] for text in printed)}]"
+        return f"[{', '.join(text[text.index('{') : -1] for text in printed)}]"
 
     def to_jax(self) -> jax.sharding.PartitionSpec:
         from jax.sharding import PartitionSpec as JaxSpec
 
-        def entry(dim: Dim) -> Any:
-            if any(isinstance(axis, SubAxis) for axis in dim.axes):
-                raise TenzrError(f"JAX has no sub-axes, and {self!r} uses one.")
-            if dim.open and dim.axes:
-                raise TenzrError(f"JAX has no open dimension that holds axes, as in {self!r}.")
-            return JaxSpec.UNCONSTRAINED if dim.open else dim.axes or None
-
-        if self._padding_at not in (None, self.rank):
-            raise TenzrError(f'JAX has no "...", as in {self!r}.')
-        return JaxSpec(*map(entry, self._dims))
+        lacking = {
+            "sub-axes": any(isinstance(axis, SubAxis) for axis in named_axes(self)),
+            "open dimensions that hold axes": any(dim.open and dim.axes for dim in self.dims),
+            "priorities": any(dim.priority is not None for dim in self.dims),
+            "explicitly replicated axes": bool(self.replicated),
+            '"..."': self._padding_at not in (None, self.rank),
+        }
+        if any(lacking.values()):
+            raise TenzrError(f"JAX has no {max(lacking, key=lacking.__getitem__)}, as in {self!r}.")
+        entries = (JaxSpec.UNCONSTRAINED if dim.open else dim.axes or None for dim in self.dims)
+        return JaxSpec(*entries, unreduced=self.unreduced)
 
     def _dim(self, index: int) -> Dim:
         if not is_integer(index) or index < -self.rank:
             raise TenzrError(f"{self!r} has no dimension {index!r}.")
-        return self._dims[index] if index < self.rank else Dim()
+        return self.dims[index] if index < self.rank else Dim()
 
     def __getitem__(self, index: int) -> list[str]:
-        return _words(self._dims[index])
+        return words_of(self.dims[index])
 
     def __iter__(self) -> Iterator[list[str]]:
         return iter(self.partitions)
@@ -134,13 +133,13 @@ class PartitionSpec:
         return self.rank
 
     def __repr__(self) -> str:
-        def show(words: list[str]) -> str:
-            shown = ["UNCONSTRAINED" if word == UNCONSTRAINED else repr(word) for word in words]
-            return f"({', '.join(shown)})" if len(shown) > 1 else "".join(shown) or "None"
+        def show(dim: Dim) -> str:
+            shown = [*map(repr, dim.axes), *["UNCONSTRAINED"] * dim.open]
+            text = f"({', '.join(shown)})" if len(shown) > 1 else "".join(shown) or "None"
+            return text if dim.priority is None else repr(dim)
 
-        entries = [show(words) for words in self.partitions]
-        if self._padding_at is not None:
-            entries.insert(self._padding_at, _ELLIPSIS)
+        entries = _with_padding(self, map(show, self.dims), ELLIPSIS)
+        entries += (f"{name}={axes!r}" for name, axes in other_axes(self).items())
         return f"PartitionSpec({', '.join(entries)})"
 
 
@@ -152,33 +151,64 @@ def as_spec(spec: Any) -> PartitionSpec:
     if isinstance(spec, PartitionSpec):
         return spec
     if is_jax(spec, "PartitionSpec"):
-        if spec.unreduced or spec.reduced:
-            raise TenzrError(f"Reduced and unreduced axes are not supported: {spec!r}.")
-        return PartitionSpec(*spec)
+        if spec.reduced:
+            raise TenzrError(f"Shardy has no `reduced` axes, as in {spec!r}.")
+        return PartitionSpec(*spec.update(unreduced=frozenset()), unreduced=spec.unreduced)
     if isinstance(spec, list | tuple):
         return PartitionSpec(*spec)
     example = quote([spec] if isinstance(spec, str) else ["data", "None"])
     raise TenzrError(f"A spec is a list, one entry a dimension, like {example}; not {spec!r}.")
 
 
-def dims_of(spec: PartitionSpec) -> tuple[Dim, ...]:
-    return spec._dims
+def axes_of(spec: PartitionSpec) -> list[Axis]:
+    """Those that split a dimension."""
+    return [axis for dim in spec.dims for axis in dim.axes]
 
 
-def axes_of(spec: PartitionSpec) -> list[str | SubAxis]:
-    return [axis for dim in spec._dims for axis in dim.axes]
+def named_axes(spec: PartitionSpec) -> list[Axis]:
+    return [*axes_of(spec), *spec.replicated, *spec.unreduced]
+
+
+def other_axes(spec: PartitionSpec) -> dict[str, list[str]]:
+    """The replicated and the unreduced axes, where there are any."""
+    sets = {"replicated": spec.replicated, "unreduced": spec.unreduced}
+    return {name: sorted(map(str, axes)) for name, axes in sets.items() if axes}
 
 
 def is_open(spec: PartitionSpec) -> bool:
-    return any(dim.open for dim in spec._dims)
+    return any(dim.open for dim in spec.dims)
 
 
-def with_dims(spec: PartitionSpec, dims: Iterable[Dim]) -> PartitionSpec:
-    """Other dimensions around the spec's "..."."""
-    entries: list[Any] = list(dims)
-    if spec._padding_at is not None:
-        entries.insert(spec._padding_at, ...)
-    return PartitionSpec(*entries)
+def closed(spec: PartitionSpec) -> PartitionSpec:
+    """The layout alone, without what steers propagation."""
+    return PartitionSpec(*(Dim(dim.axes) for dim in spec.dims), unreduced=spec.unreduced)
+
+
+def with_dims(spec: PartitionSpec, dims: Iterable[Any]) -> PartitionSpec:
+    return PartitionSpec(*dims, replicated=spec.replicated, unreduced=spec.unreduced)
+
+
+def with_other_axes(spec: PartitionSpec, replicated: Any, unreduced: Any) -> PartitionSpec:
+    return PartitionSpec(
+        *_with_padding(spec, spec.dims, ...),
+        replicated=[*spec.replicated, *_axis_list(replicated, "replicated")],
+        unreduced=[*spec.unreduced, *_axis_list(unreduced, "unreduced")],
+    )
+
+
+def renamed(spec: PartitionSpec, axes_for: Callable[[Axis], Iterable[Axis]]) -> PartitionSpec:
+    """With other axes in place of each one."""
+
+    def mapped(axes: Iterable[Axis]) -> tuple[Axis, ...]:
+        return tuple(new for axis in axes for new in axes_for(axis))
+
+    # A dimension that is left with no axes has nothing to give a priority to.
+    dims = (dim._replace(axes=mapped(dim.axes)) for dim in spec.dims)
+    return PartitionSpec(
+        *_with_padding(spec, (dim if dim.axes or dim.open else Dim() for dim in dims), ...),
+        replicated=mapped(spec.replicated),
+        unreduced=mapped(spec.unreduced),
+    )
 
 
 def padded(spec: PartitionSpec, rank: int) -> PartitionSpec:
@@ -189,50 +219,41 @@ def padded(spec: PartitionSpec, rank: int) -> PartitionSpec:
             f"but the tensor has {rank}."
         )
     at = spec.rank if spec._padding_at is None else spec._padding_at
-    return PartitionSpec(*spec._dims[:at], *[Dim()] * (rank - spec.rank), *spec._dims[at:])
+    return with_dims(spec, (*spec.dims[:at], *[Dim()] * (rank - spec.rank), *spec.dims[at:]))
 
 
-def plain_spec(spec: PartitionSpec) -> list[str | list[str]]:
-    """The spec as a plan file writes it."""
-    entries: list[str | list[str]] = [
-        words if len(words) > 1 else "".join(words) or "None" for words in spec.partitions
-    ]
-    if spec._padding_at is not None:
-        entries.insert(spec._padding_at, _ELLIPSIS)
-    return entries
+def plain_dims(spec: PartitionSpec) -> list[Any]:
+    """The dimensions as a plan file writes them."""
+
+    def entry(dim: Dim) -> Any:
+        words = words_of(dim)
+        axes = words if len(words) > 1 else "".join(words) or "None"
+        return axes if dim.priority is None else {"axes": axes, "priority": dim.priority}
+
+    return _with_padding(spec, map(entry, spec.dims), ELLIPSIS)
+
+
+def plain_spec(spec: PartitionSpec) -> list[Any]:
+    """The dimensions, and then a table of the other axes if there are any."""
+    return [*plain_dims(spec), *filter(None, [other_axes(spec)])]
 
 
 def describe_spec(spec: PartitionSpec) -> str:
     return quote(plain_spec(spec))
 
 
-def _words(dim: Dim) -> list[str]:
-    return [*map(str, dim.axes), *[UNCONSTRAINED] * dim.open]
+def _with_padding(spec: PartitionSpec, entries: Iterable[Any], mark: Any) -> list[Any]:
+    listed = list(entries)
+    if spec._padding_at is not None:
+        listed.insert(spec._padding_at, mark)
+    return listed
 
 
 def _is_ellipsis(entry: object) -> bool:
-    return entry is ... or (isinstance(entry, str) and entry == _ELLIPSIS)
+    return entry is ... or (isinstance(entry, str) and entry == ELLIPSIS)
 
 
-def _parse_dim(entry: Any) -> Dim:
-    if isinstance(entry, Dim):
-        return entry
-    if type(entry).__name__ == "UnconstrainedSingleton":  # JAX's UNCONSTRAINED
-        return Dim(open=True)
-    words = list(entry) if isinstance(entry, list | tuple) else [entry]
-    if not all(word is None or is_text(word) for word in words):
-        raise TenzrError(f'A spec\'s entry is None, an axis, a list of axes or "?", not {entry!r}.')
-    if len(words) == 1 and (words[0] is None or words[0] in _REPLICATED):
-        return Dim()
-    axes = words[:-1] if words[-1:] == [UNCONSTRAINED] else words
-    for axis in axes:
-        if axis is None or axis in RESERVED_WORDS:
-            raise TenzrError(f"{axis!r} cannot stand among the axes of one dimension: {entry!r}.")
-    return Dim(tuple(map(str, axes)), open=len(axes) < len(words))
-
-
-def _axis_attribute(axis: str | SubAxis, context: ir.Context) -> Any:
-    if isinstance(axis, str):
-        return sdy.AxisRefAttr.get(name=axis, context=context)
-    factor = sdy.SubAxisInfoAttr.get(pre_size=axis.pre_size, size=axis.size, context=context)
-    return sdy.AxisRefAttr.get(name=axis.name, sub_axis_info=factor, context=context)
+def _axis_list(axes: Any, what: str) -> list[Axis]:
+    if isinstance(axes, str | SubAxis):
+        axes = [axes]
+    return list(map(checked_axis, axes if isinstance(axes, set) else as_list(axes, what)))

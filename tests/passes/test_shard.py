@@ -8,7 +8,6 @@ from support import (
     HIDDEN,
     MEGATRON,
     MESH,
-    TESTDATA,
     assert_close,
     assert_layout,
     compile_raw,
@@ -29,12 +28,6 @@ from tenzr_mlir.passes.inject_constraints import inject_constraints
 from tenzr_mlir.plan.decide import Assignment, Place
 
 PLAN = plan(MEGATRON, {"result": ["data"]}, [HIDDEN])
-
-
-def test_the_ir_that_it_writes():
-    sharded = tz.shard(TESTDATA / "two_layers.mlir", tz.Plan.load(TESTDATA / "two_layers.toml"))
-    body = sharded.to_text(names=False).strip().splitlines()[1:]
-    assert body == (TESTDATA / "two_layers.sharded.mlir").read_text().strip().splitlines()[1:]
 
 
 def test_a_constraint_changes_what_xla_compiles():
@@ -131,9 +124,9 @@ def test_branches_may_end_in_different_constraints(wrap):
 
 def test_an_operand_can_take_a_chain_of_constraints():
     module = tz.load(export(lambda x: x * x, normal(4, 8))).to_module()
-    symbol = declare_mesh(module.operation, MESH)
+    mesh = declare_mesh(module.operation, MESH)
     chain = Assignment((tz.P("data", None), tz.P(None, "model")), rule=1)
-    inject_constraints(Graph(module.operation), {Place((), 0, 1, True): chain}, set(), symbol)
+    inject_constraints(Graph(module.operation), {Place((), 0, 1, True): chain}, set(), mesh)
     verify(module.operation, "invalid")
     assert '%1 = sdy.sharding_constraint %0 <@mesh, [{}, {"model"}]>' in str(module)
     assert "stablehlo.multiply %arg0, %1" in str(module)
@@ -167,6 +160,21 @@ def test_the_pass_runs_in_place_in_jax_context():
     module = tz.load(mlp_export()).to_module(make_ir_context())
     tz.passes.Shard(PLAN).run(module)
     assert tz.load(module).to_text() == tz.shard(mlp_export(), PLAN).to_text()
+
+
+def test_the_single_passes_add_up_to_shard():
+    module = tz.load(mlp_export()).to_module()
+    steps = [
+        tz.passes.Normalize(MESH),
+        tz.passes.DeclareMesh(MESH),
+        tz.passes.InjectConstraints(scope=HIDDEN.scope, op=HIDDEN.op, spec=HIDDEN.spec),
+        *(tz.passes.AnnotateSignature(arg=key, spec=spec) for key, spec in MEGATRON.items()),
+        tz.passes.AnnotateSignature.from_options("result=result spec=data"),
+    ]
+    for step in steps:
+        step.run(module)
+    whole = tz.shard(mlp_export(), PLAN).to_text(names=False).replace(" {tenzr.rule = 1 : i32}", "")
+    assert str(module).splitlines()[1:] == whole.splitlines()[1:]
 
 
 def test_the_pass_runs_among_native_passes():

@@ -1,0 +1,107 @@
+"""A pass's options: dataclass fields that can also be read from `key=value` text."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import MISSING, field
+from typing import Any, NamedTuple
+
+from tenzr_mlir.errors import TenzrError, quote
+from tenzr_mlir.plan.plan import Plan
+from tenzr_mlir.sharding import Mesh, PartitionSpec
+
+_CLOSERS = {"{": "}", "(": ")", "[": "]"}
+_DIM = re.compile(r"[{\[](?P<axes>.*)[}\]](?:p(?P<priority>\d{1,9}))?", re.ASCII)
+
+
+class Syntax(NamedTuple):
+    """How a kind of option is written on a command line."""
+
+    example: str
+    parse: Callable[[str], Any]
+
+
+def option(syntax: Syntax, help: str, default: Any = MISSING) -> Any:
+    return field(default=default, metadata={"syntax": syntax, "help": help})
+
+
+def split_outside_brackets(text: str, separators: str) -> Iterator[str]:
+    """Split as MLIR does: not inside quotes, braces, brackets or parentheses."""
+    awaited: list[str] = []
+    start, escaped = 0, False
+    for index, letter in enumerate(text):
+        if escaped or letter == "\\":
+            escaped = not escaped
+        elif awaited and letter == awaited[-1]:
+            awaited.pop()
+        elif awaited and awaited[-1] in "\"'":
+            continue
+        elif letter in "\"'{([":
+            awaited.append(_CLOSERS.get(letter, letter))
+        elif letter in separators and not awaited:
+            yield text[start:index]
+            start = index + 1
+    if awaited:
+        raise TenzrError(f"{quote(text)} lacks a closing {awaited[-1]}.")
+    yield text[start:]
+
+
+def unquoted(text: str) -> str:
+    text = text.strip()
+    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'" else text
+
+
+def _items(text: str) -> list[str]:
+    return [unquoted(each) for each in split_outside_brackets(text, ",")] if text.strip() else []
+
+
+def _list(text: str) -> list[str]:
+    """MLIR lets a list stand in braces."""
+    return _items(text[1:-1] if text[:1] == "{" and text[-1:] == "}" else text)
+
+
+def _integer(text: str) -> int:
+    if not (text.isascii() and text.isdecimal() and len(text) < 19):
+        raise TenzrError(f"Expected a number, 0 or more, not {quote(text)}.")
+    return int(text)
+
+
+def _flag(text: str) -> bool:
+    if text.lower() not in ("", "true", "false", "1", "0"):
+        raise TenzrError(f"Expected true or false, not {quote(text)}.")
+    return text.lower() not in ("false", "0")
+
+
+def _mesh(text: str) -> Mesh:
+    pairs = [re.fullmatch(r"(.+)[:=](.*)", each) for each in _list(text)]
+    axes = [(unquoted(pair[1]), _integer(pair[2].strip())) for pair in pairs if pair]
+    if not axes or len(axes) != len(pairs):
+        raise TenzrError(f"A mesh is written data:2,model:4, not {quote(text)}.")
+    return Mesh([size for _, size in axes], [name for name, _ in axes])
+
+
+def _spec(text: str) -> PartitionSpec:
+    def dim(word: str) -> Any:
+        if not (braced := _DIM.fullmatch(word)):
+            return word
+        priority = braced["priority"] and int(braced["priority"])
+        return {"axes": _items(braced["axes"]), "priority": priority}
+
+    if len(words := _items(text)) == 1 and words[0][:1] == "[":  # a whole spec, as Shardy prints it
+        words = _items(words[0][1:-1])
+    return PartitionSpec(*map(dim, words))
+
+
+def _shape(text: str) -> list[int | str]:
+    return [size if size == "*" else _integer(size) for size in _list(text.replace("x", ","))]
+
+
+AXES = Syntax("AXIS,...", _list)
+FLAG = Syntax("BOOL", _flag)
+MESH = Syntax("AXIS:SIZE,...", _mesh)
+NUMBER = Syntax("N", _integer)
+NUMBERS = Syntax("N,...", lambda text: [_integer(each) for each in _list(text)])
+PATTERN = Syntax("PATTERN", str)
+PLAN = Syntax("FILE", Plan.load)
+SHAPE = Syntax("SIZE,...", _shape)
+SPEC = Syntax("SPEC", _spec)
+TEXT = Syntax("TEXT", str)

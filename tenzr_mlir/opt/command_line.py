@@ -1,0 +1,89 @@
+"""mlir-opt's command line: one dash or two, and any flag it does not know names a pass."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from tenzr_mlir.errors import TenzrError, quote
+
+SPLIT_MARKER = "// -----"
+
+
+def _flag(help: str, default: Any = False, value: str = "", bare: Any = None) -> Any:
+    """`value` names what the flag takes; `bare` is what it means when given none."""
+    return field(default=default, metadata={"help": help, "value": value, "bare": bare})
+
+
+@dataclass
+class CommandLine:
+    input: str | None = None
+    passes: list[tuple[str, str]] = field(default_factory=list)  # each name with its options
+
+    o: str = _flag("Write here, not to standard output.", "-", "FILE")
+    pass_pipeline: str | None = _flag("Run 'builtin.module(a, b{x=1}, ...)'.", None, "PIPELINE")
+    split_input_file: str | None = _flag(
+        f"Treat the parts between '{SPLIT_MARKER}' lines apart.", None, "MARKER", SPLIT_MARKER
+    )
+    verify_diagnostics: str | None = _flag(
+        "Check diagnostics against expected-* comments.", None, "only-expected", "all"
+    )
+    verify_each: bool = _flag("Verify after each pass; =false turns that off.", True)
+    allow_unregistered_dialect: bool = _flag("Allow ops of unknown dialects.")
+    emit_bytecode: bool = _flag("Write MLIR bytecode.")
+    mlir_print_ir_before_all: bool = _flag("Print the IR before each pass.")
+    mlir_print_ir_after_all: bool = _flag("Print the IR after each pass.")
+    mlir_print_ir_after_change: bool = _flag("With that, only if the pass changed it.")
+    mlir_print_ir_after_failure: bool = _flag("Print the IR after a pass fails.")
+    mlir_print_debuginfo: bool = _flag("Print locations.")
+    mlir_print_op_generic: bool = _flag("Print ops in the generic form.")
+    mlir_print_local_scope: bool = _flag("Print without aliases.")
+    mlir_elide_elementsattrs_if_larger: str | None = _flag("Elide larger constants.", None, "N")
+    mlir_disable_threading: bool = _flag("Accepted; there is only ever one thread.")
+    mlir_timing: bool = _flag("Report the time of each pass.")
+    help: bool = _flag("Print this.")
+    version: bool = _flag("Print the version.")
+
+    @property
+    def elements_limit(self) -> int | None:
+        limit = self.mlir_elide_elementsattrs_if_larger
+        return None if limit is None else int(limit)
+
+
+FLAGS = {each.name.replace("_", "-"): each for each in fields(CommandLine) if each.metadata}
+_ALIASES = {"h": "help", "p": "pass-pipeline", "list-passes": "help"}
+
+
+def parse_command_line(arguments: list[str]) -> CommandLine:
+    line = CommandLine()
+    pending = arguments[::-1]
+    while pending:
+        argument = pending.pop()
+        if argument == "-" or not argument.startswith("-"):
+            if line.input is not None:
+                raise TenzrError(f"There are two input files: {line.input} and {argument}.")
+            line.input = argument
+            continue
+        name, has_value, value = argument.removeprefix("-").removeprefix("-").partition("=")
+        if (flag := FLAGS.get(_ALIASES.get(name, name))) is None:
+            line.passes.append((name, value))
+        elif not flag.metadata["value"]:
+            if value.lower() not in ("", "true", "1", "false", "0"):
+                raise TenzrError(f"-{name} takes true or false, not {quote(value)}.")
+            setattr(line, flag.name, value.lower() not in ("false", "0"))
+        elif has_value or flag.metadata["bare"] or pending:
+            setattr(line, flag.name, value if has_value else flag.metadata["bare"] or pending.pop())
+        else:
+            raise TenzrError(f"-{name} needs a value: {flag.metadata['value']}.")
+    _check(line)
+    return line
+
+
+def _check(line: CommandLine) -> None:
+    if line.pass_pipeline is not None and line.passes:
+        raise TenzrError(f"-pass-pipeline cannot be used with single passes: -{line.passes[0][0]}.")
+    if line.verify_diagnostics not in (None, "all", "only-expected"):
+        raise TenzrError("-verify-diagnostics takes all or only-expected.")
+    limit = line.mlir_elide_elementsattrs_if_larger
+    if limit is not None and not (limit.isascii() and limit.isdecimal() and len(limit) < 19):
+        raise TenzrError(f"-mlir-elide-elementsattrs-if-larger takes a number, not {quote(limit)}.")
+    if line.split_input_file == "":
+        line.split_input_file = SPLIT_MARKER

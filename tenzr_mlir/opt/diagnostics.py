@@ -1,0 +1,63 @@
+"""Diagnostics: gathered from MLIR, and printed as mlir-opt prints them."""
+
+import re
+import sys
+from typing import Any, NamedTuple
+
+from tenzr_mlir.ir.bindings import ir
+from tenzr_mlir.ir.locations import parts
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")
+
+
+class Place(NamedTuple):
+    file: str
+    line: int
+    column: int
+
+
+class Diagnostic(NamedTuple):
+    severity: str  # "error", "warning", "note" or "remark"
+    message: str
+    place: Place | None
+
+
+class Source(NamedTuple):
+    name: str
+    lines: list[str]
+
+    def place_of(self, location: ir.Location) -> Place | None:
+        pending = [ir.Location.from_attr(location.attr, location.context)]
+        while pending:
+            each = pending.pop()
+            if isinstance(each, ir.FileLineColLoc) and each.start_line:
+                file = self.name if each.filename == "-" else each.filename
+                return Place(file, each.start_line, each.start_col)
+            pending += reversed(parts(each))
+        return None
+
+    def gather(self, context: ir.Context) -> list[Diagnostic]:
+        """A list that fills with the context's diagnostics from now on."""
+        gathered: list[Diagnostic] = []
+
+        def record(diagnostic: Any) -> bool:
+            for each in (diagnostic, *diagnostic.notes):
+                place = self.place_of(each.location)
+                gathered.append(Diagnostic(each.severity.name.lower(), str(each.message), place))
+            return True
+
+        context.emit_error_diagnostics = True
+        context.attach_diagnostic_handler(record)
+        return gathered
+
+    def report(self, diagnostic: Diagnostic) -> None:
+        severity, message, place = diagnostic
+        where = ":".join(map(str, place or (self.name, 0, 0)))
+        text = f"{where}: {severity}: {message}"
+        if place and place.file == self.name and place.line <= len(self.lines):
+            text += f"\n{self.lines[place.line - 1]}\n{'^':>{min(max(place.column, 1), 10**4)}}"
+        complain(text)
+
+
+def complain(text: str) -> None:
+    print(_CONTROL.sub(lambda found: repr(found[0])[1:-1], text), file=sys.stderr, flush=True)

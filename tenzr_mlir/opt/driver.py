@@ -1,0 +1,130 @@
+"""Reading the input, running the passes on each part of it, and writing the output."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tenzr_mlir.errors import TenzrError, TenzrWarning, located
+from tenzr_mlir.files import MAX_MODEL_BYTES, read_file, write_file
+from tenzr_mlir.ir.bindings import ir, new_context
+from tenzr_mlir.ir.serialization import check_nesting, is_bytecode, read_module, to_bytecode
+from tenzr_mlir.opt.command_line import SPLIT_MARKER, CommandLine
+from tenzr_mlir.opt.diagnostics import Diagnostic, Place, Source
+from tenzr_mlir.opt.expectations import mismatches
+from tenzr_mlir.opt.pipeline import make_manager, read_steps
+
+if TYPE_CHECKING:
+    from tenzr_mlir.passes import Pass
+
+
+def run(line: CommandLine) -> bool:
+    """Return whether all went well."""
+    steps = read_steps(line, new_context())
+    from_stdin = line.input in (None, "-")
+    name = "<stdin>" if from_stdin else str(line.input)
+    with located(name):
+        content = _decoded(
+            sys.stdin.buffer.read() if from_stdin else read_file(name, MAX_MODEL_BYTES)
+        )
+    source = Source(name, content.splitlines() if isinstance(content, str) else [])
+    outputs: list[bytes] = []
+    succeeded = True
+    for part in _parts(content, line.split_input_file):
+        output, diagnostics = _process(part, source, steps, line)
+        if line.verify_diagnostics:
+            only_expected = line.verify_diagnostics == "only-expected"
+            text = part if isinstance(part, str) else ""
+            diagnostics = list(mismatches(name, text, diagnostics, only_expected))
+        for diagnostic in diagnostics:
+            source.report(diagnostic)
+        succeeded &= all(diagnostic.severity != "error" for diagnostic in diagnostics)
+        outputs.append(f"{SPLIT_MARKER}\n".encode() * bool(outputs) + output)
+        if line.o == "-":
+            sys.stdout.buffer.write(outputs[-1])
+            sys.stdout.buffer.flush()
+    if succeeded and line.o not in ("-", "/dev/null"):
+        write_file(line.o, b"".join(outputs))
+    return succeeded
+
+
+def _decoded(data: bytes) -> str | bytes:
+    if is_bytecode(data):
+        return data
+    if b"\0" not in data[:64]:
+        try:
+            return data.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            pass
+    raise TenzrError("is neither MLIR text in UTF-8 nor bytecode. `tenzr shard` reads an Exported.")
+
+
+def _parts(content: str | bytes, marker: str | None) -> Iterator[str | bytes]:
+    if marker is None or isinstance(content, bytes):
+        yield content
+        return
+    lines_before = 0
+    for part in content.split(marker):
+        yield "\n" * lines_before + part  # so that its lines keep their numbers
+        lines_before += part.count("\n")
+
+
+def _process(
+    part: str | bytes, source: Source, steps: list[Pass | str], line: CommandLine
+) -> tuple[bytes, list[Diagnostic]]:
+    context = new_context()
+    context.allow_unregistered_dialects = line.allow_unregistered_dialect
+    diagnostics = source.gather(context)
+    output, place = b"", None
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always", TenzrWarning)
+        try:
+            module = _parse(part, line, context)
+            place = _top(module, source)
+            make_manager(steps, line, context).run(module.operation)
+            output = _print(module, line)
+        except TenzrError as error:
+            diagnostics.append(Diagnostic("error", str(error), place))
+        except ir.MLIRError:
+            if all(each.severity != "error" for each in diagnostics):
+                diagnostics.append(Diagnostic("error", "A pass failed.", place))
+    return output, [
+        *(Diagnostic("warning", str(each.message), place) for each in warned),
+        *diagnostics,
+    ]
+
+
+def _parse(part: str | bytes, line: CommandLine, context: ir.Context) -> ir.Module:
+    if isinstance(part, bytes):
+        return read_module(part, context)
+    check_nesting(part)
+    # Only a whole file can give its name to the locations.
+    file = Path(line.input or "-")
+    if (
+        line.split_input_file is None
+        and file.is_file()
+        and file.stat().st_size == len(part.encode())
+    ):
+        return ir.Module.parseFile(str(file), context)
+    return ir.Module.parse(part, context)
+
+
+def _top(module: ir.Module, source: Source) -> Place | None:
+    """Where our passes report: at the module, or at its first op if it is implicit."""
+    ops = (module.operation, *module.body)
+    return next(filter(None, (source.place_of(op.location) for op in ops)), None)
+
+
+def _print(module: ir.Module, line: CommandLine) -> bytes:
+    if line.emit_bytecode:
+        return to_bytecode(module.operation)
+    text = module.operation.get_asm(
+        large_elements_limit=line.elements_limit,
+        enable_debug_info=line.mlir_print_debuginfo,
+        print_generic_op_form=line.mlir_print_op_generic,
+        use_local_scope=line.mlir_print_local_scope,
+    )
+    return f"{text!s}\n".encode()

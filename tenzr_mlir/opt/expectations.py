@@ -1,0 +1,74 @@
+"""`-verify-diagnostics`: diagnostics against comments such as `expected-error @+1 {{text}}`."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tenzr_mlir.errors import TenzrError
+from tenzr_mlir.opt.diagnostics import Diagnostic, Place
+
+_COMMENT = re.compile(
+    r"expected-(?P<severity>error|note|remark|warning)(?P<is_regex>-re)? *"
+    r"(?:@(?P<where>[+-]\d{1,9}|above|below|unknown))? *\{\{(?P<text>.*)\}\}\s*$"
+)
+
+
+class _Expectation(NamedTuple):
+    severity: str
+    line: int | None  # None for a diagnostic with no line
+    text: str
+    pattern: re.Pattern[str]
+    written_at: Place
+
+
+def mismatches(
+    file: str, text: str, diagnostics: list[Diagnostic], only_expected: bool
+) -> Iterator[Diagnostic]:
+    """An error for each diagnostic that is not expected, and each expectation that is not met."""
+    expected = list(_expectations(file, text.split("\n")))
+    met: set[_Expectation] = set()
+    for severity, message, place in diagnostics:
+        if severity == "note" and message.startswith("see current operation"):
+            continue  # mlir-opt leaves these out when it verifies
+        line = place.line if place and place.file == file else None
+        fitting = [
+            each
+            for each in expected
+            if (each.severity, each.line) == (severity, line) and each.pattern.search(message)
+        ]
+        met.update(([each for each in fitting if each not in met] or fitting)[:1])
+        if not fitting and not only_expected:
+            yield Diagnostic("error", f"unexpected {severity}: {message}", place)
+    for each in expected:
+        if each not in met:
+            message = f'expected {each.severity} "{each.text}" was not produced'
+            yield Diagnostic("error", message, each.written_at)
+
+
+def _expectations(file: str, lines: list[str]) -> Iterator[_Expectation]:
+    comments = {number: _COMMENT.search(line) for number, line in enumerate(lines, start=1)}
+    for number, found in comments.items():
+        if found is None:
+            continue
+        line: int | None = number
+        if found["where"] in ("above", "below"):
+            step = -1 if found["where"] == "above" else 1
+            line = number
+            while comments.get(line):
+                line += step
+        elif found["where"]:
+            line = None if found["where"] == "unknown" else number + int(found["where"])
+        pattern = _pattern(found["text"], number) if found["is_regex"] else re.escape(found["text"])
+        place = Place(file, number, found.start() + 1)
+        yield _Expectation(found["severity"], line, found["text"], re.compile(pattern), place)
+
+
+def _pattern(text: str, line: int) -> str:
+    """Only what stands in a further {{...}} is a regular expression."""
+    pieces = re.split(r"\{\{(.*?)\}\}", text)
+    pattern = "".join(f"(?:{p})" if index % 2 else re.escape(p) for index, p in enumerate(pieces))
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise TenzrError(f"line {line} has an invalid regular expression: {error}.") from error
+    return pattern

@@ -1,0 +1,99 @@
+"""One MLIR PassManager from the command line, with our passes among the native ones."""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING
+
+from tenzr_mlir.errors import TenzrError, quote, suggest
+from tenzr_mlir.ir.bindings import ir, passmanager
+from tenzr_mlir.opt.catalog import is_native, native_passes, our_passes
+from tenzr_mlir.opt.command_line import FLAGS, CommandLine
+
+if TYPE_CHECKING:
+    from tenzr_mlir.passes import Pass
+
+_OURS = "tenzr-"
+_ANCHORED = re.compile(r"\s*(?:builtin\.module|any)\s*\((.*)\)\s*", re.DOTALL)
+_ELEMENT = re.compile(r"\s*([\w-]+)\s*(?:\{(.*)\})?\s*", re.DOTALL)
+_RESTRICTED = re.compile(r"restricted to '([\w.]+)'")
+
+
+def read_steps(line: CommandLine, context: ir.Context) -> list[Pass | str]:
+    """Our passes, and pipeline text for the native ones. Any mistake is refused here."""
+    if line.pass_pipeline is not None:
+        steps = _pipeline_steps(line.pass_pipeline, context)
+    else:
+        steps = [_flag_step(name, options, context) for name, options in line.passes]
+    make_manager(steps, CommandLine(), context)
+    return steps
+
+
+def make_manager(
+    steps: list[Pass | str], line: CommandLine, context: ir.Context
+) -> passmanager.PassManager:
+    manager = passmanager.PassManager("builtin.module", context)
+    for step in steps:
+        if isinstance(step, str):
+            try:
+                manager.add(step)
+            except ValueError as error:
+                raise TenzrError(f"{quote(step)}: {str(error).strip()}") from error
+        else:
+            step.add_to(manager)
+    manager.enable_verifier(line.verify_each)
+    after_all, after_failure = line.mlir_print_ir_after_all, line.mlir_print_ir_after_failure
+    if line.mlir_print_ir_before_all or after_all or after_failure:
+        manager.enable_ir_printing(
+            print_before_all=line.mlir_print_ir_before_all,
+            print_after_all=after_all or after_failure,
+            print_after_change=line.mlir_print_ir_after_change,
+            print_after_failure=after_failure,
+            large_elements_limit=line.elements_limit,
+            enable_debug_info=line.mlir_print_debuginfo,
+            print_generic_op_form=line.mlir_print_op_generic,
+        )
+    if line.mlir_timing:
+        manager.enable_timing()
+    return manager
+
+
+def _flag_step(name: str, options: str, context: ir.Context) -> Pass | str:
+    if name.startswith(_OURS) or not is_native(name, context):
+        return _our_pass(name, options, context)
+    text = f"{name}{{{options}}}" if options else name
+    try:
+        passmanager.PassManager("builtin.module", context).add(text)
+    except ValueError as error:  # as mlir-opt does, nest a pass that runs on functions
+        if anchor := _RESTRICTED.search(str(error)):
+            return f"{anchor[1]}({text})"
+    return text
+
+
+def _pipeline_steps(pipeline: str, context: ir.Context) -> list[Pass | str]:
+    if not (anchored := _ANCHORED.fullmatch(pipeline)):
+        raise TenzrError(f"A pipeline is written builtin.module(...), not {quote(pipeline)}.")
+    if _OURS not in anchored[1]:
+        return [anchored[1]] if anchored[1].strip() else []
+    from tenzr_mlir.passes.options import split_outside_brackets
+
+    steps: list[Pass | str] = []
+    for text in split_outside_brackets(anchored[1], ","):
+        element = _ELEMENT.fullmatch(text)
+        if element and element[1].startswith(_OURS):
+            steps.append(_our_pass(element[1], element[2] or "", context))
+        elif not element and _OURS in text:
+            raise TenzrError(
+                f"The tenzr passes run on the top module, not in {quote(text.strip())}."
+            )
+        else:
+            steps.append(text)
+    return steps
+
+
+def _our_pass(name: str, options: str, context: ir.Context) -> Pass:
+    passes = our_passes()
+    if name not in passes:
+        known = [*passes, *FLAGS, *native_passes(context)]
+        raise TenzrError(f"Unknown command line argument {quote(name)}. {suggest(name, known)}")
+    return passes[name].from_options(options)

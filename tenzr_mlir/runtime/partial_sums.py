@@ -1,0 +1,68 @@
+"""Checking a plan's unreduced axes. XLA takes them on trust, and adds up whatever is there."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from tenzr_mlir.errors import TenzrError, quote
+from tenzr_mlir.ir.bindings import SsaValue, ir, stablehlo
+from tenzr_mlir.ir.builders import CONSTRAINT
+from tenzr_mlir.ir.ops import attribute, attribute_value, nested_ops, signature_attributes
+from tenzr_mlir.ir.serialization import copy_module
+from tenzr_mlir.model.propagated import propagated_module
+from tenzr_mlir.model.shardings import RULE_RECORD, SHARDING, shardings_of, unpack
+from tenzr_mlir.model.signature import Outline
+from tenzr_mlir.sharding import PartitionSpec
+from tenzr_mlir.sharding.dims import Axis
+
+_CLAIM = "tenzr.claim"
+
+
+def check_partial_sums(module: ir.Operation, outline: Outline, devices: int) -> None:
+    """Accept only a dot whose operands are both split along just those axes where it contracts."""
+    if not any(_claims(module)):
+        return
+    copy = copy_module(module)
+    claims = list(_claims(copy.operation))
+    for number, (value, spec, rule) in enumerate(claims):
+        if not isinstance(value, ir.OpResult) or value.owner.name != "stablehlo.dot_general":
+            raise _refusal(spec, rule)
+        value.owner.attributes[_CLAIM] = ir.StringAttr.get(str(number), copy.context)
+    answer = propagated_module(copy.operation, outline, devices)
+    for op in nested_ops(answer.operation):
+        if _CLAIM in op.attributes:
+            _, spec, rule = claims[int(attribute_value(op, _CLAIM))]
+            numbers = stablehlo.DotDimensionNumbers(attribute(op, "dot_dimension_numbers"))
+            left = _axes_along(op.operands[0], numbers.lhs_contracting_dimensions)
+            right = _axes_along(op.operands[1], numbers.rhs_contracting_dimensions)
+            if left != right or {axis for axes in left for axis in axes} != spec.unreduced:
+                raise _refusal(spec, rule)
+
+
+def _claims(module: ir.Operation) -> Iterator[tuple[SsaValue, PartitionSpec, int]]:
+    for op in nested_ops(module):
+        if op.name == CONSTRAINT and RULE_RECORD in op.attributes:
+            spec = PartitionSpec.from_attribute(attribute(op, "sharding"))
+            if spec.unreduced:
+                yield op.operands[0], spec, attribute_value(op, RULE_RECORD)
+
+
+def _axes_along(value: SsaValue, dims: list[int]) -> list[tuple[Axis, ...]]:
+    held: list[Any] = []
+    if isinstance(value, ir.OpResult):
+        held = shardings_of(value.owner.operation)[value.result_number :]
+    elif isinstance(value, ir.BlockArgument):
+        owner = value.owner.owner.operation
+        if owner.name == "func.func":
+            own = signature_attributes(owner, "arg_attrs")[value.arg_number].get(SHARDING)
+            held = [] if own is None else unpack(own)
+        else:  # a loop's argument has the sharding of its result
+            held = shardings_of(owner)[value.arg_number :]
+    return [PartitionSpec.from_attribute(held[0]).dims[dim].axes if held else () for dim in dims]
+
+
+def _refusal(spec: PartitionSpec, rule: int) -> TenzrError:
+    return TenzrError(
+        f"[[values]] rule {rule} says that a value is unreduced along "
+        f"{quote(sorted(map(str, spec.unreduced)))}, which would change the numbers. That holds only "
+        "for a dot_general whose contracting dimensions are split along exactly those axes."
+    )

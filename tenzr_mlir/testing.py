@@ -1,0 +1,163 @@
+"""Assertions for tests of sharded models. A failure shows only the IR that matters."""
+
+from __future__ import annotations
+
+import subprocess
+import sys
+import tempfile
+import textwrap
+from collections.abc import Iterator
+from difflib import SequenceMatcher
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tenzr_mlir.api import load
+from tenzr_mlir.errors import TenzrError
+from tenzr_mlir.ir.ops import attribute
+from tenzr_mlir.model.model import Model
+from tenzr_mlir.model.propagated import propagated_module
+from tenzr_mlir.model.shardings import SHARDING, unpack
+from tenzr_mlir.model.signature import closed_spec
+from tenzr_mlir.model.types import describe_type
+from tenzr_mlir.passes.import_gspmd import import_gspmd
+from tenzr_mlir.plan.constraining import value_label, wins
+from tenzr_mlir.plan.decide import Surroundings, decide
+from tenzr_mlir.plan.placing import fit
+from tenzr_mlir.plan.plan import Plan, physical
+from tenzr_mlir.plan.rules import Rule, rule_from_table
+from tenzr_mlir.sharding import Mesh, PartitionSpec
+from tenzr_mlir.sharding.named import is_sharding
+from tenzr_mlir.sharding.spec import as_spec, closed, describe_spec, padded
+
+if TYPE_CHECKING:
+    from tenzr_mlir.pytest_plugin import virtual_devices
+
+__all__ = ["assert_sharding", "filecheck", "propagated_shardings", "virtual_devices"]
+
+_MOST_COLUMNS = 400
+
+
+def filecheck(program: Any, checks: str, *, names: bool = False, prefix: str = "CHECK") -> None:
+    """Assert that the program's text passes FileCheck's directives. `names` prints locations."""
+    __tracebackhide__ = True
+    if f"{prefix}:" not in checks and f"{prefix}-" not in checks and f"{prefix}{{" not in checks:
+        raise TenzrError(f"The checks have no {prefix} line, so they could not fail.")
+    text = load(program).to_text(names=names)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "checks").write_text(checks, encoding="utf-8")
+        finished = subprocess.run(
+            [sys.executable, "-X", "utf8", "-m", "filecheck", "--check-prefix", prefix, "checks"],
+            input=text,
+            cwd=folder,
+            capture_output=True,
+            encoding="utf-8",
+        )
+    if finished.returncode:
+        raise AssertionError(_filecheck_report(finished.stdout + finished.stderr, checks, text))
+
+
+def propagated_shardings(
+    program: Any, *, argument: str | None = None, result: str | None = None, **conditions: Any
+) -> list[tuple[str, PartitionSpec]]:
+    """What Shardy's propagation gives the arguments, results or values that are named.
+
+    Values are named by the conditions of a Rule. Naming nothing real is an error.
+    """
+    return [(each.label, each.spec) for each in _find(program, argument, result, conditions)[1]]
+
+
+def assert_sharding(
+    program: Any,
+    spec: Any,
+    *,
+    argument: str | None = None,
+    result: str | None = None,
+    **conditions: Any,
+) -> None:
+    """Assert that after propagation, all that is named has `spec`. "?" accepts any further axes."""
+    __tracebackhide__ = True
+    mesh, found = _find(program, argument, result, conditions)
+    wanted = physical(Plan(mesh), as_spec(spec.spec if is_sharding(spec) else spec))
+    wrong = [each for each in found if not _satisfies(each.spec, wanted)]
+    if wrong:
+        shown = (
+            f"{e.label} is {describe_spec(e.spec)}{e.ir and ':'}\n    {e.ir}".rstrip()
+            for e in wrong[:5]
+        )
+        raise AssertionError(
+            f"Expected {describe_spec(wanted)}, but after propagation {len(wrong)} of "
+            f"{len(found)} differ.\n  " + "\n  ".join(shown)
+        )
+
+
+def __getattr__(name: str) -> Any:
+    if name != "virtual_devices":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from tenzr_mlir.pytest_plugin import virtual_devices  # only the fixture needs pytest
+
+    return virtual_devices
+
+
+class _Found(NamedTuple):
+    label: str
+    spec: PartitionSpec
+    ir: str = ""
+
+
+def _find(
+    source: Any, argument: str | None, result: str | None, conditions: dict[str, Any]
+) -> tuple[Mesh, list[_Found]]:
+    if (argument is not None) + (result is not None) + bool(conditions) != 1:
+        raise TenzrError("Name one thing: `argument`, `result`, or a value by `scope`, `op`, ...")
+    program = load(source)
+    if (mesh := program.mesh) is None:
+        raise TenzrError("The program is not sharded.")
+    module = program.to_module()
+    import_gspmd(module.operation)
+    answer = propagated_module(module.operation, program._outline, mesh.size)
+    model = Model(answer.operation, program._outline)
+    args, results = ({} if key is None else {key: ()} for key in (argument, result))
+    values = [rule_from_table(Rule, {**conditions, "spec": []})] if conditions else []
+    plan = Plan(mesh, args, results, values)
+    resolution = decide(model, plan, Surroundings(program._name)).resolution
+    placed = zip(model.signature, (resolution.arguments, resolution.results), strict=True)
+    found = [
+        _Found(f"{slot.path} ({describe_type(*slot.type[:2])})", closed_spec(slot))
+        for slots, placements in placed
+        for slot, placement in zip(slots, placements, strict=True)
+        if placement.rule is not None
+    ]
+    return mesh, [*found, *_values(model, plan)]
+
+
+def _values(model: Model, plan: Plan) -> Iterator[_Found]:
+    for win in wins(model, plan):
+        op, spec = win.value.site.node.op, fit(PartitionSpec(), win.value.type.shape)
+        if (held := attribute(op, SHARDING)) is not None:
+            spec = closed(PartitionSpec.from_attribute(unpack(held)[win.value.result]))
+        text = str(op.get_asm(use_local_scope=True, skip_regions=True, large_elements_limit=8))
+        yield _Found(value_label(win.value), spec, text.strip())
+
+
+def _satisfies(actual: PartitionSpec, wanted: PartitionSpec) -> bool:
+    if wanted.rank > actual.rank or wanted.unreduced != actual.unreduced:
+        return False
+    pairs = zip(actual.dims, padded(wanted, actual.rank).dims, strict=True)
+    return all((a.axes[: len(w.axes)] if w.open else a.axes) == w.axes for a, w in pairs)
+
+
+def _filecheck_report(output: str, checks: str, text: str) -> str:
+    """FileCheck's complaint, and the lines of IR that are most like the failing directive."""
+    complaint = next((line for line in output.splitlines() if "error" in line), output[:400])
+    number = complaint.removeprefix("checks:").partition(":")[0]
+    directive = checks.split("\n")[int(number) - 1].strip() if number.isdecimal() else ""
+    wanted = directive.partition(":")[2].strip()
+    lines = list(enumerate(text.splitlines(), start=1))
+
+    def likeness(line: str) -> int:
+        matcher = SequenceMatcher(None, wanted, line[:2000], autojunk=False)
+        return sum(block.size**2 for block in matcher.get_matching_blocks())
+
+    closest = sorted(sorted(lines, key=lambda each: -likeness(each[1]))[:3])
+    shown = (f"{n:>6}  {textwrap.shorten(line, _MOST_COLUMNS)}" for n, line in closest)
+    return "\n".join((complaint, f"  {directive}", "The IR that is most like it:", *shown))

@@ -1,0 +1,132 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import TESTDATA, python
+
+import tenzr_mlir as tz
+
+TOOL = Path(sys.executable).parent / "tenzr-opt"
+MODULE = """func.func @main(%x: tensor<8xf32>) -> tensor<8xf32> {
+  %0 = stablehlo.tanh %x : tensor<8xf32>
+  return %0 : tensor<8xf32>
+}
+"""
+BROKEN = "func.func @f() {\n  return %y : f32\n}\n"
+MESH = "-tenzr-declare-mesh=axes=x:4"
+
+
+def opt(*arguments, text=MODULE):
+    return subprocess.run(
+        [TOOL, *arguments], input=text, capture_output=True, text=True, timeout=120
+    )
+
+
+def test_it_gives_what_the_library_gives_without_importing_jax():
+    model, plan = TESTDATA / "two_layers.mlir", TESTDATA / "two_layers.toml"
+    finished = python("-X", "importtime", TOOL, f"--tenzr-shard=plan={plan}", model)
+    assert (
+        finished.stdout.strip() == tz.shard(model, tz.Plan.load(plan)).to_text(names=False).strip()
+    )
+    assert "jaxlib" in finished.stderr and "jax._src" not in finished.stderr
+
+
+def test_bytecode_out_and_in(tmp_path):
+    assert opt("-", MESH, "-emit-bytecode", "-o", tmp_path / "a.mlirbc").stdout == ""
+    assert opt(f"-o={tmp_path}/b.mlir", tmp_path / "a.mlirbc", text="").returncode == 0
+    assert (tmp_path / "b.mlir").read_text() == opt(MESH).stdout
+
+
+def test_printing_flags(tmp_path):
+    assert '"stablehlo.tanh"(%arg0)' in opt("--mlir-print-op-generic").stdout
+    (tmp_path / "m.mlir").write_text(MODULE)
+    assert 'm.mlir":2:8' in opt(tmp_path / "m.mlir", "-mlir-print-debuginfo").stdout
+    logged = opt(MESH, "-cse", "-mlir-print-ir-after-all", "-mlir-timing").stderr
+    assert logged.index("IR Dump After DeclareMesh") < logged.index("IR Dump After CSE")
+    assert "DeclareMesh" in logged.partition("Execution time report")[2]
+
+
+def test_help_lists_the_passes():
+    listed = opt("--help").stdout
+    assert "--tenzr-inject-constraints" in listed and "spec=SPEC" in listed
+    assert "--sdy-basic-propagate" in listed and "--split-input-file" in listed
+
+
+def test_a_part_that_fails_does_not_stop_the_others(tmp_path):
+    text = f"{MODULE}// -----\n{BROKEN}// -----\n{MODULE}"
+    finished = opt("-split-input-file", text=text)
+    assert (
+        finished.returncode,
+        finished.stdout.count("tanh"),
+        finished.stdout.count("// -----"),
+    ) == (1, 2, 2)
+    assert finished.stderr == (
+        "<stdin>:7:10: error: use of undeclared SSA value name\n  return %y : f32\n         ^\n"
+    )
+    (tmp_path / "old.mlir").write_text("old")
+    assert opt("-split-input-file", "-o", tmp_path / "old.mlir", text=text).returncode == 1
+    assert (tmp_path / "old.mlir").read_text() == "old"
+
+
+@pytest.mark.parametrize(
+    ("before", "on", "after", "complaint"),
+    [
+        ("", "// expected-error {{undeclared SSA}}", "", None),
+        ("// expected-error@+1 {{undeclared}}", "", "", None),
+        ("// expected-error-re @below {{un{{[a-z]+}} SSA}}", "", "", None),
+        ("", "", "// expected-error @above {{undeclared}}", None),
+        ("", "", "", "unexpected error: use of undeclared"),
+        (
+            "// expected-error {{undeclared}}",
+            "",
+            "",
+            'expected error "undeclared" was not produced',
+        ),
+        ("", "// expected-warning {{undeclared}}", "", "was not produced"),
+        ("", "// expected-error {{un.*}}", "", "was not produced"),
+    ],
+)
+def test_verify_diagnostics(before, on, after, complaint):
+    finished = opt(
+        "-verify-diagnostics",
+        text=f"func.func @f() {{\n{before}\nreturn %y : f32 {on}\n{after}\n}}",
+    )
+    assert finished.returncode == bool(complaint)
+    assert complaint in finished.stderr if complaint else finished.stderr == ""
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["-tenzr-declare-mseh"], 'Did you mean "tenzr-declare-mesh"'),
+        (["-split-input-fiel"], 'Did you mean "split-input-file"'),
+        (["-tenzr-declare-mesh"], "needs the option axes="),
+        (["-tenzr-declare-mesh=axs=x:2"], 'Did you mean "axes"'),
+        (["-tenzr-shard=plan=missing.toml"], "missing.toml: cannot be read"),
+        ([MESH, "-tenzr-inject-constraints=spec={x"], "lacks a closing }"),
+        ([MESH, "-tenzr-inject-constraints=spec=y"], 'There is no axis "y"'),
+        (["-canonicalize=nothing=1"], "nothing"),
+        (["--pass-pipeline=cse"], "builtin.module(...)"),
+        (["--pass-pipeline=builtin.module(func.func(tenzr-export-gspmd))"], "top module"),
+        (["--pass-pipeline=builtin.module(cse)", "-cse"], "cannot be used with"),
+        (["a.mlir", "b.mlir"], "two input files"),
+        (["missing.mlir"], "missing.mlir: cannot be read"),
+        (["-o"], "needs a value"),
+    ],
+)
+def test_mistakes_exit_with_1(arguments, message):
+    finished = opt(*arguments)
+    assert (finished.returncode, finished.stdout) == (1, "")
+    assert message in finished.stderr and "Traceback" not in finished.stderr
+
+
+def test_a_native_abort_is_an_error_like_any_other():
+    finished = opt("-sdy-propagation-pipeline", text="module {}")
+    assert finished.returncode == 1 and "error" in finished.stderr
+
+
+def test_unknown_dialects_need_their_flag():
+    text = '"mine.op"() : () -> ()'
+    assert opt(text=text).returncode == 1
+    assert "mine.op" in opt("-allow-unregistered-dialect", text=text).stdout
