@@ -63,6 +63,6 @@ def _axes_along(value: SsaValue, dims: list[int]) -> list[tuple[Axis, ...]]:
 def _refusal(spec: PartitionSpec, rule: int) -> TenzrError:
     return TenzrError(
         f"[[values]] rule {rule} says that a value is unreduced along "
-        f"{quote(sorted(map(str, spec.unreduced)))}, which would change the numbers. That holds only "
-        "for a dot_general whose contracting dimensions are split along exactly those axes."
+        f"{quote(sorted(map(str, spec.unreduced)))}, which would change the numbers. That holds "
+        "only for a dot_general that contracts along exactly those axes."
     )
