@@ -7,10 +7,10 @@ from tenzr_mlir.ir.bindings import ir
 from tenzr_mlir.ir.ops import attribute_value
 from tenzr_mlir.ir.serialization import verify
 from tenzr_mlir.model.model import Model
+from tenzr_mlir.model.outline import Outline
 from tenzr_mlir.model.outline_record import record_outline, recorded_outline
 from tenzr_mlir.model.propagated import propagated_signature
 from tenzr_mlir.model.shardings import PLAN_RECORD
-from tenzr_mlir.model.signature import Outline
 from tenzr_mlir.passes.annotate_signature import annotate_signature
 from tenzr_mlir.passes.base import Pass
 from tenzr_mlir.passes.declare_mesh import declare_mesh

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from tenzr_mlir.api import extract_plan, lift_constants, load, loads, resolve, shard
     from tenzr_mlir.errors import TenzrError, TenzrWarning
     from tenzr_mlir.model.model import Value
-    from tenzr_mlir.model.signature import Tensor
+    from tenzr_mlir.model.tensors import Tensor
     from tenzr_mlir.plan.plan import Plan
     from tenzr_mlir.plan.resolution import Constraint, Placement, Resolution, RuleMatch
     from tenzr_mlir.plan.rules import PathRule, Rule
@@ -69,7 +69,7 @@ __all__ = [
 _HOMES = (
     "errors",
     "sharding",
-    "model.signature",
+    "model.tensors",
     "model.model",
     "plan.rules",
     "plan.plan",

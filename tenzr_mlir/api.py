@@ -10,7 +10,7 @@ from tenzr_mlir.errors import TenzrError, located, plural, some, warn
 from tenzr_mlir.ir.bindings import ir
 from tenzr_mlir.ir.serialization import into_portable, is_portable, to_bytecode
 from tenzr_mlir.model.model import Model
-from tenzr_mlir.model.signature import Outline
+from tenzr_mlir.model.outline import Outline
 from tenzr_mlir.passes import lift_constants as lifting
 from tenzr_mlir.passes.import_gspmd import import_gspmd
 from tenzr_mlir.passes.shard import apply_plan

@@ -13,9 +13,11 @@ from tenzr_mlir.ir import serialization
 from tenzr_mlir.ir.bindings import ir
 from tenzr_mlir.ir.calls import check_calls, entry_function
 from tenzr_mlir.model.model import Model, Value
+from tenzr_mlir.model.outline import Outline
 from tenzr_mlir.model.portable import portable_bytes
 from tenzr_mlir.model.shardings import Meshes
-from tenzr_mlir.model.signature import Layout, Outline, Tensor, read_signature, unlisted_tuples
+from tenzr_mlir.model.signature import read_signature, unlisted_tuples
+from tenzr_mlir.model.tensors import Layout, Tensor
 from tenzr_mlir.passes.export_gspmd import export_gspmd
 from tenzr_mlir.passes.import_gspmd import import_gspmd
 from tenzr_mlir.plan.resolution import Resolution

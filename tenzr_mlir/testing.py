@@ -17,7 +17,7 @@ from tenzr_mlir.ir.ops import attribute
 from tenzr_mlir.model.model import Model
 from tenzr_mlir.model.propagated import propagated_module
 from tenzr_mlir.model.shardings import SHARDING, unpack
-from tenzr_mlir.model.signature import closed_spec
+from tenzr_mlir.model.tensors import closed_spec
 from tenzr_mlir.model.types import describe_type
 from tenzr_mlir.passes.import_gspmd import import_gspmd
 from tenzr_mlir.plan.constraining import value_label, wins

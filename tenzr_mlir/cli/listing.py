@@ -10,7 +10,7 @@ from tenzr_mlir.errors import plural, quote, some
 from tenzr_mlir.ir.builders import CONSTANT
 from tenzr_mlir.model.constants import LARGE
 from tenzr_mlir.model.model import Value
-from tenzr_mlir.model.signature import Tensor
+from tenzr_mlir.model.tensors import Tensor
 from tenzr_mlir.model.types import describe_bytes, describe_type
 from tenzr_mlir.plan.conditions import short_op
 from tenzr_mlir.plan.folding import fold

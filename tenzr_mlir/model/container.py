@@ -13,8 +13,9 @@ from jax._src.export import _export, serialization_generated
 from jax.export import Exported
 
 from tenzr_mlir.errors import TenzrError, quote, some
+from tenzr_mlir.model.outline import Leaf, Outline
 from tenzr_mlir.model.paths import path_of
-from tenzr_mlir.model.signature import Leaf, Outline, Tensor
+from tenzr_mlir.model.tensors import Tensor
 from tenzr_mlir.model.types import MLIR_DTYPES, TensorType
 from tenzr_mlir.sharding import Mesh, NamedSharding, PartitionSpec
 from tenzr_mlir.sharding.named import as_sharding

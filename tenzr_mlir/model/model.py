@@ -10,8 +10,10 @@ from tenzr_mlir.ir.locations import source_lines
 from tenzr_mlir.ir.ops import attribute, attribute_value, entries
 from tenzr_mlir.model.dataflow import arguments_read, shape_computations
 from tenzr_mlir.model.graph import CALL, Frame, Graph, Site
+from tenzr_mlir.model.outline import Outline
 from tenzr_mlir.model.scopes import Scope, Stage
-from tenzr_mlir.model.signature import Outline, Slot, read_signature
+from tenzr_mlir.model.signature import read_signature
+from tenzr_mlir.model.tensors import Slot
 from tenzr_mlir.model.types import Shape, TensorType, tensor_type
 
 

@@ -9,7 +9,8 @@ import json
 from tenzr_mlir.errors import TenzrError
 from tenzr_mlir.ir.bindings import ir
 from tenzr_mlir.ir.ops import attribute_value, remove_attribute
-from tenzr_mlir.model.signature import Leaf, Outline, Signature
+from tenzr_mlir.model.outline import Leaf, Outline
+from tenzr_mlir.model.tensors import Signature
 from tenzr_mlir.model.types import TensorType
 
 _RECORD = "tenzr.signature"

@@ -1,10 +1,8 @@
-"""A model's arguments and results, as its caller sees them."""
+"""Reading a module's arguments and results."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
-from tenzr_mlir.errors import TenzrError
 from tenzr_mlir.ir.bindings import ir
 from tenzr_mlir.ir.calls import entry_function
 from tenzr_mlir.ir.locations import name_of
@@ -16,77 +14,14 @@ from tenzr_mlir.ir.ops import (
     signature_types,
     top_level,
 )
+from tenzr_mlir.model.outline import Outline, as_outlined
 from tenzr_mlir.model.paths import path_of, result_path
 from tenzr_mlir.model.shardings import SHARDING, Meshes, unpack
-from tenzr_mlir.model.types import Shape, TensorType, tensor_type
-from tenzr_mlir.sharding import Mesh, NamedSharding, PartitionSpec
-from tenzr_mlir.sharding.spec import closed, padded, with_dims
+from tenzr_mlir.model.tensors import Signature, Slot
+from tenzr_mlir.model.types import TensorType, tensor_type
+from tenzr_mlir.sharding import NamedSharding, PartitionSpec
 
 WRAPPED_MAIN = "_wrapped_jax_export_main"
-
-
-@dataclass(frozen=True)
-class Tensor:
-    """An argument or a result."""
-
-    path: str
-    index: int
-    """As the caller counts; a plan can write it as #index."""
-    shape: Shape
-    dtype: str
-    nbytes: int | None
-    """None while a size is symbolic."""
-    spec: PartitionSpec | None
-    """None if it is open."""
-    used: bool
-    """False for an argument that JAX dropped from the module."""
-
-
-class Leaf(NamedTuple):
-    """What a container knows about an argument or a result, beyond the module."""
-
-    type: TensorType
-    parameter: int | str = 0  # the position or keyword that it was passed in
-    subpath: str = ""  # its path inside that parameter
-    sharding: NamedSharding | None = None
-    sample: Callable[[Mapping[str, int]], list[int]] | None = None  # its shape at those sizes
-
-
-class Outline(NamedTuple):
-    arguments: Sequence[Leaf]
-    results: Sequence[Leaf]
-    kept: Sequence[int]  # the arguments that are in the module
-    paths: Sequence[str] = ()  # for the first arguments, in place of the module's names
-
-
-class Slot(NamedTuple):
-    """A tensor of the signature, and its place in the entry function."""
-
-    path: str
-    number: int
-    type: TensorType
-    position: int | None
-    sharding: NamedSharding | None
-    donated_to: int | None = None  # the position of the result that reuses its buffer
-
-    def tensor(self) -> Tensor:
-        spec = self.sharding.spec if self.sharding else None
-        shape, dtype, _ = self.type
-        used = self.position is not None
-        return Tensor(self.path, self.number, shape, dtype, self.type.nbytes, spec, used)
-
-
-class Signature(NamedTuple):
-    arguments: list[Slot]
-    results: list[Slot]
-
-
-class Layout(NamedTuple):
-    """A signature and its mesh, as plain data."""
-
-    mesh: Mesh | None
-    arguments: tuple[Tensor, ...]
-    results: tuple[Tensor, ...]
 
 
 def read_signature(
@@ -105,10 +40,7 @@ def read_signature(
     results = list(_slots(entry, "res_attrs", _result_paths(named), meshes))
     arguments = list(_with_donors_paired(entry, arguments, results))
     if outline is not None:
-        arguments = _with_dropped(_fitted(arguments, outline.arguments, outline.kept), outline)
-        for number, path in enumerate(outline.paths):
-            arguments[number] = arguments[number]._replace(path=path)
-        results = _fitted(results, outline.results, range(len(outline.results)))
+        arguments, results = as_outlined(arguments, results, outline)
     return Signature(_numbered(arguments), _numbered(results))
 
 
@@ -116,15 +48,6 @@ def unlisted_tuples(entry: ir.Operation) -> Iterator[str]:
     """A warning, if the signature has tensors that no rule can reach."""
     if any(isinstance(t, ir.TupleType) for side in SIDES for t in signature_types(entry, side)):
         yield "The signature has a tuple. Its tensors are not listed, and no rule can name them."
-
-
-def closed_spec(slot: Slot) -> PartitionSpec:
-    """The slot's spec as it stands, with nothing left open."""
-    return (
-        closed(slot.sharding.spec)
-        if slot.sharding
-        else padded(PartitionSpec(), len(slot.type.shape))
-    )
 
 
 def _argument_paths(function: ir.Operation, from_jax: bool) -> list[str]:
@@ -185,53 +108,6 @@ def _sharding(attributes: dict[str, Any], meshes: Meshes) -> NamedSharding | Non
         if meshes.counts(mesh := meshes.of(sharding)):
             return NamedSharding(mesh, PartitionSpec.from_attribute(sharding))
     return None
-
-
-def _fitted(slots: list[Slot], leaves: Sequence[Leaf], numbers: Sequence[int]) -> list[Slot]:
-    """The slots as the container counts and types them: a PRNG key hides a dimension."""
-    if len(slots) != len(numbers) or not all(0 <= number < len(leaves) for number in numbers):
-        raise TenzrError("The export's signature does not fit its module: the file is damaged.")
-    fitted = []
-    for slot, number in zip(slots, numbers, strict=True):
-        type, sharding = leaves[number].type, slot.sharding
-        if sharding is not None:
-            visible = sharding.spec.dims[: len(type.shape)]
-            sharding = NamedSharding(sharding.mesh, with_dims(sharding.spec, visible))
-        fitted.append(slot._replace(number=number, type=type, sharding=sharding))
-    return fitted
-
-
-def _with_dropped(kept: list[Slot], outline: Outline) -> list[Slot]:
-    """All arguments. A dropped one has no name of its own, but a kept sibling has its prefix."""
-    prefixes: dict[int | str, str] = {}
-    for slot in kept:
-        _, parameter, subpath, *_ = outline.arguments[slot.number]
-        if not subpath or slot.path.endswith(f"/{subpath}"):
-            prefixes[parameter] = slot.path.removesuffix(f"/{subpath}" if subpath else "")
-        else:
-            prefixes.setdefault(parameter, slot.path.partition("/")[0])
-    slots = {slot.number: slot for slot in kept}
-    for number, leaf in enumerate(outline.arguments):
-        if number not in slots:
-            prefix = prefixes.get(leaf.parameter) or _prefix_without_sibling(leaf, prefixes)
-            path = f"{prefix}/{leaf.subpath}" if prefix and leaf.subpath else prefix
-            slots[number] = Slot(path, number, leaf.type, None, leaf.sharding)
-    return [slots[number] for number in sorted(slots)]
-
-
-def _prefix_without_sibling(leaf: Leaf, prefixes: dict[int | str, str]) -> str:
-    if isinstance(leaf.parameter, str):  # one of **kwargs is named as its neighbours are
-        others = ((key, prefix) for key, prefix in prefixes.items() if isinstance(key, str))
-        gathered = (
-            prefix.removesuffix(key) for key, prefix in others if prefix.endswith(f"/{key}")
-        )
-        return next(gathered, "") + leaf.parameter
-    for parameter, prefix in prefixes.items():  # one of *args is named after its neighbours
-        name, _, index = prefix.partition("/")
-        if isinstance(parameter, int) and index.isdecimal():
-            own = int(index) + leaf.parameter - parameter
-            return f"{name}/{own}" if own >= 0 else ""
-    return ""
 
 
 def _numbered(slots: list[Slot]) -> list[Slot]:

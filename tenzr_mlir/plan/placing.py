@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from tenzr_mlir.errors import TenzrError, located, plural, quote, some
-from tenzr_mlir.model.signature import Signature, Slot, closed_spec
+from tenzr_mlir.model.tensors import Signature, Slot, closed_spec
 from tenzr_mlir.model.types import Shape, count_bytes, describe_type
 from tenzr_mlir.plan.nearest import nearest
 from tenzr_mlir.plan.patterns import PatternIndex, escape, pattern, wildcard_sources

@@ -13,7 +13,7 @@ from tenzr_mlir.model.dataflow import producer
 from tenzr_mlir.model.graph import Site
 from tenzr_mlir.model.model import Model, traceback
 from tenzr_mlir.model.shardings import BRANCH_END, PLAN_RECORD, RULE_RECORD, Meshes, shardings_of
-from tenzr_mlir.model.signature import Slot
+from tenzr_mlir.model.tensors import Slot
 from tenzr_mlir.plan.conditions import Candidate, short_op
 from tenzr_mlir.plan.constraining import wins
 from tenzr_mlir.plan.folding import fold

@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields, is_dataclass
 from typing import Any, Literal
 
 from tenzr_mlir.model.model import Value
-from tenzr_mlir.model.signature import Tensor
+from tenzr_mlir.model.tensors import Tensor
 from tenzr_mlir.sharding import Mesh, PartitionSpec
 from tenzr_mlir.sharding.mesh import axis_sizes, custom_order
 from tenzr_mlir.sharding.spec import plain_spec

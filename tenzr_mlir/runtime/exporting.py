@@ -17,7 +17,7 @@ from tenzr_mlir.model.graph import MANUAL
 from tenzr_mlir.model.portable import portable_bytes
 from tenzr_mlir.model.propagated import propagated_signature
 from tenzr_mlir.model.shardings import DEVICES_RECORD, Meshes, partition_count, shardings_of
-from tenzr_mlir.model.signature import Layout, Slot, Tensor, closed_spec
+from tenzr_mlir.model.tensors import Layout, Slot, Tensor, closed_spec
 from tenzr_mlir.passes.check_shardings import check_shardings
 from tenzr_mlir.passes.collectives import require_whole_program
 from tenzr_mlir.passes.declare_mesh import redeclare

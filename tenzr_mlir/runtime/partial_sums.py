@@ -8,9 +8,9 @@ from tenzr_mlir.ir.bindings import SsaValue, ir, stablehlo
 from tenzr_mlir.ir.builders import CONSTRAINT
 from tenzr_mlir.ir.ops import attribute, attribute_value, nested_ops, signature_attributes
 from tenzr_mlir.ir.serialization import copy_module
+from tenzr_mlir.model.outline import Outline
 from tenzr_mlir.model.propagated import propagated_module
 from tenzr_mlir.model.shardings import RULE_RECORD, SHARDING, shardings_of, unpack
-from tenzr_mlir.model.signature import Outline
 from tenzr_mlir.sharding import PartitionSpec
 from tenzr_mlir.sharding.dims import Axis
 
