@@ -49,6 +49,7 @@ class AnnotateSignature(Pass):
     mesh: str | None = option(TEXT, "The mesh's symbol, if there are several.", None)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if (self.arg is None) == (self.result is None):
             raise TenzrError("Give either `arg` or `result`.")
         self._rule()

@@ -21,6 +21,15 @@ class Pass(ABC):
 
     name: ClassVar[str]
 
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            value, kind = (
+                getattr(self, each.name),
+                each.metadata["syntax"].type if each.metadata else object,
+            )
+            if value is not each.default and not isinstance(value, kind):
+                raise TenzrError(f"{each.name} cannot be {value!r}. {each.metadata['help']}")
+
     @classmethod
     def from_options(cls, text: str = "") -> Self:
         """The pass as `tenzr-opt` makes it from "key=value key=value"."""

@@ -33,6 +33,7 @@ class DeclareMesh(Pass):
     symbol: str | None = option(TEXT, "The mesh's symbol, if not @mesh.", None)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._mesh()
 
     def _mesh(self) -> Mesh:

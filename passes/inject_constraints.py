@@ -56,6 +56,7 @@ class InjectConstraints(Pass):
     mesh: str | None = option(TEXT, "The mesh's symbol, if there are several.", None)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._rule()
 
     def _rule(self) -> Rule:

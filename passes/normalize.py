@@ -56,6 +56,7 @@ class Normalize(Pass):
     existing: str = option(TEXT, "`keep` the module's shardings, or `replace` them.", "keep")
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         as_mesh(self.axes)
         one_of("existing", self.existing, POLICIES["existing"])
 

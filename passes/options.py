@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import MISSING, field
+from numbers import Integral
 from typing import Any, NamedTuple
 
 from tenzr_mlir.errors import TenzrError, quote
@@ -18,6 +19,7 @@ class Syntax(NamedTuple):
 
     example: str
     parse: Callable[[str], Any]
+    type: type = object  # what Python must pass, where the pass has no check of its own
 
 
 def option(syntax: Syntax, help: str, default: Any = MISSING) -> Any:
@@ -80,6 +82,9 @@ def _mesh(text: str) -> Mesh:
 
 
 def _spec(text: str) -> PartitionSpec:
+    if ":(" in text:
+        raise TenzrError("An option cannot name a sub-axis. Split the mesh's axis in two.")
+
     def dim(word: str) -> Any:
         if not (braced := _DIM.fullmatch(word)):
             return word
@@ -98,10 +103,10 @@ def _shape(text: str) -> list[int | str]:
 AXES = Syntax("AXIS,...", _list)
 FLAG = Syntax("BOOL", _flag)
 MESH = Syntax("AXIS:SIZE,...", _mesh)
-NUMBER = Syntax("N", _integer)
+NUMBER = Syntax("N", _integer, Integral)
 NUMBERS = Syntax("N,...", lambda text: [_integer(each) for each in _list(text)])
-PATTERN = Syntax("PATTERN", str)
+PATTERN = Syntax("PATTERN", str, str)
 PLAN = Syntax("FILE", Plan.load)
 SHAPE = Syntax("SIZE,...", _shape)
 SPEC = Syntax("SPEC", _spec)
-TEXT = Syntax("TEXT", str)
+TEXT = Syntax("TEXT", str, str)

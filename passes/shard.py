@@ -40,6 +40,7 @@ class Shard(Pass):
     plan: Plan = option(PLAN, "A plan in TOML.")
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         as_plan(self.plan)
 
     def _rewrite(self, module: ir.Operation) -> tuple[str, ...]:

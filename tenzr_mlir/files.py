@@ -12,6 +12,8 @@ from tenzr_mlir.errors import TenzrError
 PathLike = str | os.PathLike[str]
 MAX_MODEL_BYTES = 2**36
 _STREAM_LIMIT = 2**31
+# These may lead to a log file, which must be added to and not replaced.
+_STREAMS = ("/dev/stdout", "/dev/stderr", "/dev/null", "/dev/fd/")
 
 
 def read_file(path: PathLike, limit: int) -> bytes:
@@ -29,8 +31,15 @@ def read_file(path: PathLike, limit: int) -> bytes:
 
 
 def write_file(path: PathLike, data: bytes) -> None:
-    with replacing(path) as draft:
-        draft.write_bytes(data)
+    if not os.fspath(path).startswith(_STREAMS):
+        with replacing(path) as draft:
+            draft.write_bytes(data)
+        return
+    try:
+        with Path(path).open("ab") as stream:
+            stream.write(data)
+    except OSError as error:
+        raise _unwritable(path, error) from error
 
 
 @contextmanager
@@ -46,4 +55,8 @@ def replacing(path: PathLike) -> Iterator[Path]:
                 shutil.copymode(target, draft)
             draft.replace(target)
     except OSError as error:
-        raise TenzrError(f"{path}: cannot be written: {error.strerror}.") from error
+        raise _unwritable(path, error) from error
+
+
+def _unwritable(path: PathLike, error: OSError) -> TenzrError:
+    return TenzrError(f"{path}: cannot be written: {error.strerror}.")

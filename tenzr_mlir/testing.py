@@ -78,6 +78,8 @@ def assert_sharding(
     __tracebackhide__ = True
     mesh, found = _find(program, argument, result, conditions)
     wanted = physical(Plan(mesh), as_spec(spec.spec if is_sharding(spec) else spec))
+    if wanted.replicated or any(dim.priority is not None for dim in wanted.dims):
+        raise TenzrError("Propagation uses up priorities and replicated axes. Leave them out.")
     wrong = [each for each in found if not _satisfies(each.spec, wanted)]
     if wrong:
         shown = (
@@ -109,6 +111,8 @@ def _find(
 ) -> tuple[Mesh, list[_Found]]:
     if (argument is not None) + (result is not None) + bool(conditions) != 1:
         raise TenzrError("Name one thing: `argument`, `result`, or a value by `scope`, `op`, ...")
+    if conditions.get("optional") or conditions.get("count") == 0:
+        raise TenzrError("The conditions must name something, or nothing would be checked.")
     program = load(source)
     if (mesh := program.mesh) is None:
         raise TenzrError("The program is not sharded.")

@@ -181,6 +181,8 @@ def test_files_of_the_wrong_kind(tmp_path):
         (lambda: tz.loads(b""), "Expected MLIR text"),
         (lambda: tz.shard(mlp_export(), "plan.toml"), "Plan.load"),
         (lambda: tz.passes.Shard(plan()).run(mlp_export()), "runs on an ir.Module"),
+        (lambda: tz.passes.AlignBranches(mesh=tz.Mesh()), "The mesh's symbol"),
+        (lambda: tz.passes.LiftConstants("1 MiB"), "min_bytes cannot be"),
         (lambda: tz.lift_constants(mlp_export(), -1), "min_bytes"),
     ],
 )

@@ -71,6 +71,19 @@ def test_a_wrong_sharding_shows_its_ops(sharded):
         assert_sharding(sharded, [], scope="*/dwn")
 
 
+@pytest.mark.parametrize(
+    ("spec", "conditions"),
+    [
+        ([], {"op": "nothing", "optional": True}),
+        (tz.P(replicated="data"), {"argument": "x"}),
+        ([], {}),
+    ],
+)
+def test_an_assertion_that_would_check_less_than_it_says_is_refused(sharded, spec, conditions):
+    with pytest.raises(tz.TenzrError):
+        assert_sharding(sharded, spec, **conditions)
+
+
 def test_the_fixture_makes_devices_even_after_jax_has_started(tmp_path):
     (tmp_path / "test_mine.py").write_text("""
 import jax, pytest

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from tenzr_mlir.passes import Pass
 
 # The bindings cannot list their passes, so these are asked for one by one. Others work too.
-_UPSTREAM = "canonicalize cse inline sccp strip-debuginfo symbol-dce print-op-stats"
+_UPSTREAM = "canonicalize cse sccp strip-debuginfo symbol-dce print-op-stats"
 _SHARDY = """
     propagation-pipeline import-pipeline export-pipeline add-data-flow-edges
     add-func-data-flow-edges aggressive-propagate apply-sharding-constraints basic-propagate

@@ -32,7 +32,9 @@ class CommandLine:
     mlir_print_ir_before_all: bool = _flag("Print the IR before each pass.")
     mlir_print_ir_after_all: bool = _flag("Print the IR after each pass.")
     mlir_print_ir_after_change: bool = _flag("With that, only if the pass changed it.")
-    mlir_print_ir_after_failure: bool = _flag("Print the IR after a pass fails.")
+    mlir_print_ir_after_failure: bool = _flag("Print the IR only after a native pass fails.")
+    mlir_print_ir_module_scope: bool = _flag("In those, always print the whole module.")
+    mlir_print_op_on_diagnostic: bool = _flag("Show the op; =false turns that off.", True)
     mlir_print_debuginfo: bool = _flag("Print locations.")
     mlir_print_op_generic: bool = _flag("Print ops in the generic form.")
     mlir_print_local_scope: bool = _flag("Print without aliases.")
@@ -54,10 +56,13 @@ _ALIASES = {"h": "help", "p": "pass-pipeline", "list-passes": "help"}
 
 def parse_command_line(arguments: list[str]) -> CommandLine:
     line = CommandLine()
-    pending = arguments[::-1]
+    pending, only_files = arguments[::-1], False
     while pending:
         argument = pending.pop()
-        if argument == "-" or not argument.startswith("-"):
+        if argument == "--" and not only_files:
+            only_files = True
+            continue
+        if only_files or argument == "-" or not argument.startswith("-"):
             if line.input is not None:
                 raise TenzrError(f"There are two input files: {line.input} and {argument}.")
             line.input = argument

@@ -8,6 +8,9 @@ from tenzr_mlir.ir.bindings import ir
 from tenzr_mlir.ir.locations import parts
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")
+_PRINTED_OP = re.compile(
+    r"""see current operation|\s*(%\S+ = |"\w+\.\w+"\(|\w+\.\w+ [@%]|call @)"""
+)
 
 
 class Place(NamedTuple):
@@ -57,6 +60,11 @@ class Source(NamedTuple):
         if place and place.file == self.name and place.line <= len(self.lines):
             text += f"\n{self.lines[place.line - 1]}\n{'^':>{min(max(place.column, 1), 10**4)}}"
         complain(text)
+
+
+def shows_op(diagnostic: Diagnostic) -> bool:
+    """Whether it is the note that prints the op of the diagnostic before it."""
+    return diagnostic.severity == "note" and bool(_PRINTED_OP.match(diagnostic.message))
 
 
 def complain(text: str) -> None:

@@ -13,7 +13,7 @@ from tenzr_mlir.files import MAX_MODEL_BYTES, read_file, write_file
 from tenzr_mlir.ir.bindings import ir, new_context
 from tenzr_mlir.ir.serialization import check_nesting, is_bytecode, read_module, to_bytecode
 from tenzr_mlir.opt.command_line import SPLIT_MARKER, CommandLine
-from tenzr_mlir.opt.diagnostics import Diagnostic, Place, Source
+from tenzr_mlir.opt.diagnostics import Diagnostic, Place, Source, shows_op
 from tenzr_mlir.opt.expectations import mismatches
 from tenzr_mlir.opt.pipeline import make_manager, read_steps
 
@@ -40,13 +40,14 @@ def run(line: CommandLine) -> bool:
             text = part if isinstance(part, str) else ""
             diagnostics = list(mismatches(name, text, diagnostics, only_expected))
         for diagnostic in diagnostics:
-            source.report(diagnostic)
+            if line.mlir_print_op_on_diagnostic or not shows_op(diagnostic):
+                source.report(diagnostic)
         succeeded &= all(diagnostic.severity != "error" for diagnostic in diagnostics)
         outputs.append(f"{SPLIT_MARKER}\n".encode() * bool(outputs) + output)
         if line.o == "-":
             sys.stdout.buffer.write(outputs[-1])
             sys.stdout.buffer.flush()
-    if succeeded and line.o not in ("-", "/dev/null"):
+    if succeeded and line.o != "-":
         write_file(line.o, b"".join(outputs))
     return succeeded
 

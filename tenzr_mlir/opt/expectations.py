@@ -5,12 +5,23 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tenzr_mlir.errors import TenzrError
-from tenzr_mlir.opt.diagnostics import Diagnostic, Place
+from tenzr_mlir.opt.diagnostics import Diagnostic, Place, shows_op
 
 _COMMENT = re.compile(
     r"expected-(?P<severity>error|note|remark|warning)(?P<is_regex>-re)? *"
     r"(?:@(?P<where>[+-]\d{1,9}|above|below|unknown))? *\{\{(?P<text>.*)\}\}\s*$"
 )
+_POSIX_CLASSES = {
+    "alnum": "a-zA-Z0-9",
+    "alpha": "a-zA-Z",
+    "blank": r" \t",
+    "digit": "0-9",
+    "lower": "a-z",
+    "punct": r"!-/:-@\[-`{-~",
+    "space": r"\s",
+    "upper": "A-Z",
+    "xdigit": "0-9a-fA-F",
+}
 
 
 class _Expectation(NamedTuple):
@@ -28,8 +39,6 @@ def mismatches(
     expected = list(_expectations(file, text.split("\n")))
     met: set[_Expectation] = set()
     for severity, message, place in diagnostics:
-        if severity == "note" and message.startswith("see current operation"):
-            continue  # mlir-opt leaves these out when it verifies
         line = place.line if place and place.file == file else None
         fitting = [
             each
@@ -37,7 +46,8 @@ def mismatches(
             if (each.severity, each.line) == (severity, line) and each.pattern.search(message)
         ]
         met.update(([each for each in fitting if each not in met] or fitting)[:1])
-        if not fitting and not only_expected:
+        # When it verifies, mlir-opt does not attach the op to a diagnostic. The bindings always do.
+        if not (fitting or only_expected or shows_op(Diagnostic(severity, message, place))):
             yield Diagnostic("error", f"unexpected {severity}: {message}", place)
     for each in expected:
         if each not in met:
@@ -66,6 +76,8 @@ def _expectations(file: str, lines: list[str]) -> Iterator[_Expectation]:
 def _pattern(text: str, line: int) -> str:
     """Only what stands in a further {{...}} is a regular expression."""
     pieces = re.split(r"\{\{(.*?)\}\}", text)
+    for name, letters in _POSIX_CLASSES.items():
+        pieces[1::2] = [piece.replace(f"[:{name}:]", letters) for piece in pieces[1::2]]
     pattern = "".join(f"(?:{p})" if index % 2 else re.escape(p) for index, p in enumerate(pieces))
     try:
         re.compile(pattern)

@@ -47,6 +47,7 @@ def make_manager(
         manager.enable_ir_printing(
             print_before_all=line.mlir_print_ir_before_all,
             print_after_all=after_all or after_failure,
+            print_module_scope=line.mlir_print_ir_module_scope,
             print_after_change=line.mlir_print_ir_after_change,
             print_after_failure=after_failure,
             large_elements_limit=line.elements_limit,

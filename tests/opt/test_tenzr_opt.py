@@ -75,6 +75,7 @@ def test_a_part_that_fails_does_not_stop_the_others(tmp_path):
         ("", "// expected-error {{undeclared SSA}}", "", None),
         ("// expected-error@+1 {{undeclared}}", "", "", None),
         ("// expected-error-re @below {{un{{[a-z]+}} SSA}}", "", "", None),
+        ("// expected-error-re @below {{un{{[[:alpha:]]+}} SSA}}", "", "", None),
         ("", "", "// expected-error @above {{undeclared}}", None),
         ("", "", "", "unexpected error: use of undeclared"),
         (
@@ -130,3 +131,20 @@ def test_unknown_dialects_need_their_flag():
     text = '"mine.op"() : () -> ()'
     assert opt(text=text).returncode == 1
     assert "mine.op" in opt("-allow-unregistered-dialect", text=text).stdout
+
+
+def test_a_native_warning_can_be_expected():
+    text = MODULE.replace(
+        "%0 = stablehlo.tanh %x : tensor<8xf32>",
+        """// expected-warning @+1 {{unknown to SDY}}
+        %0 = stablehlo.custom_call @unknown(%x) : (tensor<8xf32>) -> tensor<8xf32>""",
+    )
+    finished = opt("-sdy-populate-op-sharding-rules", "-verify-diagnostics", text=text)
+    assert finished.returncode == 0, finished.stderr
+
+
+def test_a_stream_is_added_to(tmp_path):
+    (tmp_path / "log").write_text("earlier\n")
+    with (tmp_path / "log").open("a") as log:
+        subprocess.run([TOOL, "-o", "/dev/stdout", "--", "-"], input=MODULE, text=True, stdout=log)
+    assert (tmp_path / "log").read_text() == "earlier\n" + opt().stdout
