@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tenzr_mlir import passes, sharding, testing
     from tenzr_mlir.api import extract_plan, lift_constants, load, loads, resolve, shard
+    from tenzr_mlir.checking import CheckReport, ResultCheck, check
     from tenzr_mlir.errors import TenzrError, TenzrWarning
     from tenzr_mlir.model.model import Value
     from tenzr_mlir.model.tensors import Tensor
@@ -33,6 +34,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "UNCONSTRAINED",
+    "CheckReport",
     "Constraint",
     "Dim",
     "Mesh",
@@ -44,6 +46,7 @@ __all__ = [
     "Plan",
     "Program",
     "Resolution",
+    "ResultCheck",
     "Rule",
     "RuleMatch",
     "ShardingAnalysis",
@@ -53,6 +56,7 @@ __all__ = [
     "TenzrWarning",
     "Value",
     "analyze_sharding",
+    "check",
     "extract_plan",
     "format_shardy_module_header",
     "lift_constants",
@@ -75,6 +79,7 @@ _HOMES = (
     "plan.plan",
     "plan.resolution",
     "api",
+    "checking",
 )
 
 

@@ -47,6 +47,7 @@ class Program:
     ) -> None:
         self._code, self._envelope = code, envelope
         self._name, self._resolution = name, resolution
+        self._runners: dict[Any, Runner] = {}
 
     @property
     def arguments(self) -> tuple[Tensor, ...]:
@@ -129,12 +130,16 @@ class Program:
         write_file(path, data)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Place the inputs on the mesh and run. Plain StableHLO takes flat arguments."""
-        if self._envelope is None:
-            import jax
+        """Place the inputs on the mesh and run. Plain StableHLO takes flat arguments.
 
-            args = tuple(jax.tree.leaves(args))
-        return self._runner(args, kwargs)
+        `mesh=` gives a JAX mesh to run on, unless the model has a keyword of that name itself.
+        """
+        import jax
+
+        outline = self._outline
+        is_own = outline is not None and any(leaf.parameter == "mesh" for leaf in outline.arguments)
+        mesh = None if is_own else kwargs.pop("mesh", None)
+        return self._runner(mesh)(args if outline else jax.tree.leaves(args), kwargs)
 
     def __repr__(self) -> str:
         counts = f"{plural(len(self.arguments), 'argument')}, {plural(len(self.results), 'result')}"
@@ -176,11 +181,14 @@ class Program:
         with located(self._name):
             return make_exported(self._code, self._envelope, layout, has_partial_sums)
 
-    @cached_property
-    def _runner(self) -> Runner:
-        from tenzr_mlir.runtime.running import Runner
+    def _runner(self, given: Any = None) -> Runner:
+        from tenzr_mlir.runtime.running import Runner, runtime_mesh
 
-        return Runner(self._exported, self.mesh)
+        mesh = runtime_mesh(self.mesh, self._exported.nr_devices, given)
+        if mesh not in self._runners:
+            donated = [each.index for each in self.arguments if each.donated]
+            self._runners[mesh] = Runner(self._exported, mesh, donated)
+        return self._runners[mesh]
 
 
 def output_suffix(path: PathLike) -> str:

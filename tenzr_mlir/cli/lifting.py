@@ -2,15 +2,13 @@
 
 from pathlib import Path
 
-from safetensors import SafetensorError
-from safetensors.numpy import save_file
-
 from tenzr_mlir.api import lift_constants
 from tenzr_mlir.cli.terminal import Terminal
 from tenzr_mlir.errors import TenzrError, plural
 from tenzr_mlir.files import replacing
 from tenzr_mlir.model.types import describe_bytes
 from tenzr_mlir.plan.folding import fold
+from tenzr_mlir.runtime.tensor_files import write_safetensors
 
 
 def lift_file(terminal: Terminal, model: Path, output: Path, weights: Path, min_bytes: int) -> None:
@@ -19,12 +17,7 @@ def lift_file(terminal: Terminal, model: Path, output: Path, weights: Path, min_
     lifted, values = lift_constants(model, min_bytes)
     # Neither file is replaced until both are written.
     with replacing(weights) as draft:
-        try:
-            save_file(values, draft)
-        except SafetensorError as error:
-            raise TenzrError(
-                f"{weights}: safetensors cannot hold the constants: {error}"
-            ) from error
+        write_safetensors(draft, values)
         lifted.save(output)
     total = describe_bytes(sum(array.nbytes for array in values.values()))
     terminal.say(

@@ -9,7 +9,7 @@ import typer
 
 import tenzr_mlir as tz
 from tenzr_mlir.cli import options
-from tenzr_mlir.cli.options import Imports, MeshSizes, ModelFile, Output
+from tenzr_mlir.cli.options import Dims, Imports, InputFiles, MeshSizes, ModelFile, Output
 from tenzr_mlir.cli.terminal import Terminal, write_out
 from tenzr_mlir.errors import TenzrError, TenzrWarning, warn
 
@@ -66,10 +66,8 @@ def ls(
     """List arguments, results and scopes, and which rule wins each."""
     from tenzr_mlir.cli.listing import listing_json, print_listing
 
-    if mesh is not None and plan is None:
-        raise TenzrError("--mesh changes the sizes of a plan's mesh, so it needs --plan.")
     options.import_modules(imports)
-    rules = options.load_plan(plan, mesh) if plan else None
+    rules = options.optional_plan(plan, mesh)
     program = tz.load(model)
     resolution = tz.resolve(program, rules) if rules else None
     if as_json:
@@ -97,6 +95,82 @@ def shard(
     _write(sharded, output)
     assert sharded.resolution is not None
     print_summary(Terminal(stderr=True), sharded.resolution)
+
+
+@app.command()
+def check(
+    model: ModelFile,
+    plan: Annotated[Path | None, options.PLAN] = None,
+    against: Annotated[
+        Path | None, typer.Option("--against", metavar="SHARDED", help="The file that will ship.")
+    ] = None,
+    mesh: MeshSizes = None,
+    inputs: InputFiles = None,
+    dims: Dims = None,
+    seed: Annotated[int, typer.Option("--seed", min=0, help="For inputs that are not given.")] = 0,
+    tolerance: Annotated[
+        float | None, typer.Option("--tolerance", min=0, help="By default it follows the dtype.")
+    ] = None,
+    imports: Imports = None,
+) -> None:
+    """Prove that the sharded model computes what MODEL does, in the layout asked for."""
+    from tenzr_mlir.cli.checking import check_programs
+
+    if (plan is None) == (against is None):
+        raise TenzrError("Give either --plan or --against.")
+    options.import_modules(imports)
+    rules, source = options.optional_plan(plan, mesh), tz.load(model)
+    sharded = tz.shard(source, rules) if rules else tz.load(against)
+    if not check_programs(source, sharded, inputs or [], options.parse_dims(dims), seed, tolerance):
+        raise typer.Exit(1)
+
+
+@app.command()
+def run(
+    model: ModelFile,
+    plan: Annotated[Path | None, options.PLAN] = None,
+    mesh: MeshSizes = None,
+    inputs: InputFiles = None,
+    output: Annotated[
+        Path | None, typer.Option("-o", "--output", metavar="FILE", help=".npz or .safetensors.")
+    ] = None,
+    dims: Dims = None,
+    repeat: Annotated[
+        int | None,
+        typer.Option("--repeat", min=1, metavar="N", help="Time N steps, and the compile."),
+    ] = None,
+    coordinator: Annotated[
+        str | None,
+        typer.Option("--coordinator", metavar="HOST:PORT", help="Where process 0 listens."),
+    ] = None,
+    processes: Annotated[
+        int | None,
+        typer.Option("--processes", "--num-processes", min=1, help="How many there are."),
+    ] = None,
+    process_id: Annotated[
+        int | None, typer.Option("--process-id", min=0, help="Which of them this is.")
+    ] = None,
+    detect_cluster: Annotated[
+        bool, typer.Option("--detect-cluster", help="Let JAX find those three itself.")
+    ] = False,
+    timeout: Annotated[
+        int,
+        typer.Option("--timeout", min=1, metavar="SECONDS", help="Until a silent process is dead."),
+    ] = 30,
+    imports: Imports = None,
+) -> None:
+    """Run a model, on accelerators or on virtual CPU devices, in one process or several."""
+    from tenzr_mlir.cli.running import run_program
+    from tenzr_mlir.runtime.devices import cluster_of
+    from tenzr_mlir.runtime.tensor_files import tensor_suffix
+
+    cluster = cluster_of(coordinator, processes, process_id, detect_cluster, timeout)
+    if output is not None:
+        tensor_suffix(output)
+    options.import_modules(imports)
+    rules = options.optional_plan(plan, mesh)
+    program = tz.shard(model, rules) if rules else tz.load(model)
+    run_program(program, inputs or [], options.parse_dims(dims), output, repeat, cluster)
 
 
 @app.command("plan")

@@ -43,6 +43,16 @@ Imports = Annotated[
         help="Import this first, to register the pytree types that the file needs. Repeatable.",
     ),
 ]
+InputFiles = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "--inputs", metavar="FILE", help=".npz or safetensors, keyed by path. Repeatable."
+    ),
+]
+Dims = Annotated[
+    list[str] | None,
+    typer.Option("--dim", metavar="NAME=SIZE", help="A symbolic size. Repeatable."),
+]
 PLAN = typer.Option("--plan", metavar="PLAN", help="A plan in TOML.")
 
 
@@ -59,16 +69,28 @@ def import_modules(names: list[str] | None) -> None:
             raise TenzrError(f"--import {name}: {type(error).__name__}: {error}") from error
 
 
-def parse_sizes(text: str) -> dict[str, int]:
+def parse_dims(entries: list[str] | None) -> dict[str, int]:
+    return parse_sizes(",".join(entries), "--dim") if entries else {}
+
+
+def parse_sizes(text: str, option: str = "--mesh") -> dict[str, int]:
     sizes: dict[str, int] = {}
     for entry in text.split(","):
         name, _, size = (part.strip() for part in entry.rpartition("="))
         if not (name and size.isascii() and size.isdecimal() and len(size) < 20):
-            raise TenzrError(f"--mesh is written data=2,model=4; {quote(entry)} is not AXIS=SIZE.")
+            raise TenzrError(
+                f"{option}: {quote(entry)} is not {'AXIS' if option == '--mesh' else 'NAME'}=SIZE."
+            )
         if name in sizes:
-            raise TenzrError(f"--mesh gives the axis {quote(name)} twice.")
+            raise TenzrError(f"{option} gives {quote(name)} twice.")
         sizes[name] = int(size)
     return sizes
+
+
+def optional_plan(path: Path | None, sizes: str | None) -> Plan | None:
+    if sizes is not None and path is None:
+        raise TenzrError("--mesh changes the sizes of a plan's mesh, so it needs --plan.")
+    return load_plan(path, sizes) if path else None
 
 
 def load_plan(path: Path, sizes: str | None) -> Plan:

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax._src import effects
+from jax._src import distributed, effects
 from jax._src.export import _export, serialization_generated
 from jax.export import Exported
 
@@ -129,6 +129,11 @@ def check_effects(envelope: Envelope, devices: int) -> None:
     ordered = envelope.template.ordered_effects
     if devices > 1 and (tied := effects.shardable_ordered_effects.filter_not_in(ordered)):
         raise TenzrError(f"JAX runs the ordered effect {tied[0]} on one device only.")
+
+
+def process_count() -> int:
+    """As `jax.process_count`, but without starting JAX's backends."""
+    return int(distributed.global_state.num_processes or 1)
 
 
 def named_shardings(exported: Exported) -> tuple[Sequence[Any], Sequence[Any]]:

@@ -44,8 +44,12 @@ def arguments_read(site: Site) -> set[int]:
     """Positions of the entry function's arguments that the op reads, through views of them."""
     if site.node.kind in CONDUITS:
         return set()
+    return arguments_behind([Flow(site.frame, operand) for operand in site.node.op.operands])
+
+
+def arguments_behind(values: list[Flow], also_through: frozenset[str] = frozenset()) -> set[int]:
     found: set[int] = set()
-    pending = [Flow(site.frame, operand) for operand in site.node.op.operands]
+    pending = list(values)
     seen = set(pending)
     while pending:
         frame, value = pending.pop()
@@ -56,6 +60,10 @@ def arguments_read(site: Site) -> set[int]:
         ):
             found.add(value.arg_number)
         fresh = set(_sources(frame, value)) - seen
+        if isinstance(value, ir.OpResult) and value.owner.name in also_through:
+            operands = list(value.owner.operands)
+            if len(set(operands)) > 1 or len(operands) == 1:  # a square says nothing of its sign
+                fresh |= {Flow(frame, operand) for operand in operands} - seen
         seen |= fresh
         pending += fresh
     return found

@@ -38,7 +38,7 @@ def read_signature(
     )
     arguments = list(_slots(entry, "arg_attrs", _argument_paths(named, from_jax), meshes))
     results = list(_slots(entry, "res_attrs", _result_paths(named), meshes))
-    arguments = list(_with_donors_paired(entry, arguments, results))
+    arguments = list(_with_donors_paired(arguments, results))
     if outline is not None:
         arguments, results = as_outlined(arguments, results, outline)
     return Signature(_numbered(arguments), _numbered(results))
@@ -80,27 +80,22 @@ def _slots(entry: ir.Operation, side: Side, paths: list[str], meshes: Meshes) ->
         if (type := tensor_type(types[position])) is not None:
             donated_to = getattr(attributes.get("tf.aliasing_output"), "value", None)
             sharding = _sharding(attributes, meshes)
-            yield Slot(paths[position], number, type, position, sharding, donated_to)
+            is_donor = bool(getattr(attributes.get("jax.buffer_donor"), "value", False))
+            is_donated = is_donor or donated_to is not None
+            yield Slot(paths[position], number, type, position, sharding, donated_to, is_donated)
         number += 1
 
 
-def _with_donors_paired(
-    entry: ir.Operation, arguments: list[Slot], results: list[Slot]
-) -> Iterator[Slot]:
+def _with_donors_paired(arguments: list[Slot], results: list[Slot]) -> Iterator[Slot]:
     """On several devices JAX leaves the pairing to XLA. On one, it pairs by type, in order."""
-    attributes = signature_attributes(entry, "arg_attrs")
     taken = {slot.donated_to for slot in arguments}
     free: dict[TensorType, list[int | None]] = {}
     for result in reversed(results):
         if result.position not in taken:
             free.setdefault(result.type, []).append(result.position)
     for slot in arguments:
-        is_donor = getattr(attributes[slot.position or 0].get("jax.buffer_donor"), "value", False)
-        yield (
-            slot._replace(donated_to=free[slot.type].pop())
-            if is_donor and free.get(slot.type)
-            else slot
-        )
+        is_unpaired = slot.is_donated and slot.donated_to is None and free.get(slot.type)
+        yield slot._replace(donated_to=free[slot.type].pop()) if is_unpaired else slot
 
 
 def _sharding(attributes: dict[str, Any], meshes: Meshes) -> NamedSharding | None:

@@ -23,6 +23,8 @@ class Tensor:
     """None if it is open."""
     used: bool
     """False for an argument that JAX dropped from the module."""
+    donated: bool
+    """Whether a call may reuse the argument's buffer."""
 
 
 class Slot(NamedTuple):
@@ -34,12 +36,15 @@ class Slot(NamedTuple):
     position: int | None
     sharding: NamedSharding | None
     donated_to: int | None = None  # the position of the result that reuses its buffer
+    is_donated: bool = False
 
     def tensor(self) -> Tensor:
         spec = self.sharding.spec if self.sharding else None
         shape, dtype, _ = self.type
         used = self.position is not None
-        return Tensor(self.path, self.number, shape, dtype, self.type.nbytes, spec, used)
+        return Tensor(
+            self.path, self.number, shape, dtype, self.type.nbytes, spec, used, self.is_donated
+        )
 
 
 class Signature(NamedTuple):

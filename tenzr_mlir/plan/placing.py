@@ -99,6 +99,8 @@ class Placer:
                     choice.spec = self._fitted(choice, physical(self.plan, rule.spec))
                 elif rule.like is not None:
                     choice.leader = self._partner(choice, rule.like)
+                else:
+                    choice.spec = self._largest(choice, rule)
         elif existing and self.plan.existing == "keep" and same_axes(existing.mesh, self.plan.mesh):
             choice.spec, choice.origin = existing.spec, "source"
 
@@ -123,6 +125,21 @@ class Placer:
                 self.notes.append(f"{choice.rule_label}: {problem}, so it stays replicated.")
                 dims[index] = Dim()
         return with_dims(spec, dims)
+
+    def _largest(self, choice: Choice, rule: PathRule) -> PartitionSpec:
+        type, (split,) = choice.slot.type, physical(self.plan, PartitionSpec(rule.largest)).dims
+        pieces = ways(self.plan.mesh, split)
+        sizes = [size if isinstance(size, int) and size % pieces == 0 else 0 for size in type.shape]
+        dims = [Dim()] * len(sizes)
+        if type.nbytes is None or type.nbytes >= rule.min_bytes:
+            if any(sizes):
+                dims[sizes.index(max(sizes))] = split
+            elif sizes:
+                self.notes.append(
+                    f"{choice.rule_label}: {pieces} divides no dimension of {choice.label}, "
+                    "so it stays replicated."
+                )
+        return PartitionSpec(*dims)
 
     def _partner(self, choice: Choice, like: str) -> Choice:
         key, slot = pattern(choice.keys[0]), choice.slot

@@ -140,6 +140,8 @@ class Plan:
             )
         if rule.spec is not None:
             physical(self, rule.spec)
+        if isinstance(rule, PathRule) and rule.largest:
+            physical(self, PartitionSpec(rule.largest))
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError("A Plan is immutable.")

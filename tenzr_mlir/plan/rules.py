@@ -9,6 +9,7 @@ from tenzr_mlir.errors import TenzrError, located, quote, suggest
 from tenzr_mlir.plan.patterns import pattern
 from tenzr_mlir.sharding import Mesh, PartitionSpec
 from tenzr_mlir.sharding.coercion import as_list, is_integer, is_text
+from tenzr_mlir.sharding.dims import checked_axis
 from tenzr_mlir.sharding.named import as_sharding, is_sharding
 from tenzr_mlir.sharding.spec import as_spec, other_axes, plain_dims, with_other_axes
 
@@ -18,10 +19,16 @@ Choice = TypeVar("Choice", bound=str)
 
 @dataclass(frozen=True, init=False, repr=False)
 class PathRule:
-    """What a key of [args] or [results] says: a `spec`, or to be `like` an argument."""
+    """What a key of [args] or [results] says: a `spec`, to be `like` an argument, or `largest`.
+
+    `largest` names axes that split a tensor's largest dimension that they divide. A tensor with
+    none, or of fewer than `min_bytes`, is replicated.
+    """
 
     spec: PartitionSpec | None = None
     like: str | None = None
+    largest: tuple[str, ...] | None = None
+    min_bytes: int = 0
     count: int | None = None
     optional: bool = False
     _mesh: Mesh | None = field(default=None, init=False, compare=False)
@@ -31,13 +38,28 @@ class PathRule:
         spec: Any = None,
         *,
         like: str | None = None,
+        largest: str | Iterable[str] | None = None,
+        min_bytes: int = 0,
         count: int | None = None,
         optional: bool = False,
         replicated: Iterable[str] = (),
         unreduced: Iterable[str] = (),
     ) -> None:
-        if (spec is None) == (like is None):
-            raise TenzrError("Give either a spec or `like`.")
+        if sum(each is not None for each in (spec, like, largest)) != 1:
+            raise TenzrError("Give either a spec or `like`, or else `largest`.")
+        if not is_integer(min_bytes) or min_bytes < 0 or (min_bytes and largest is None):
+            raise TenzrError("min_bytes is a number of bytes, and goes with `largest`.")
+        axes = (
+            None
+            if largest is None
+            else tuple(
+                map(
+                    checked_axis,
+                    [largest] if isinstance(largest, str) else as_list(largest, "largest"),
+                )
+            )
+        )
+        _set(self, largest=axes, min_bytes=int(min_bytes))
         _set(
             self,
             like=_pattern("like", like),
@@ -137,9 +159,7 @@ def rule_table(rule: PathRule | Rule) -> dict[str, Any]:
     table = _stated(rule)
     if "spec" in table:
         table |= {"spec": plain_dims(table["spec"]), **other_axes(table["spec"])}
-    if "shape" in table:
-        table["shape"] = list(table["shape"])
-    return table
+    return {key: list(each) if isinstance(each, tuple) else each for key, each in table.items()}
 
 
 def describe_conditions(rule: Rule) -> str:
@@ -175,7 +195,7 @@ def _spec(spec: Any, replicated: Any, unreduced: Any) -> dict[str, object]:
     """A NamedSharding's mesh is kept aside, for the plan to compare with its own."""
     if spec is None:
         if replicated or unreduced:
-            raise TenzrError("`replicated` and `unreduced` go with a spec, not with `like`.")
+            raise TenzrError("`replicated` and `unreduced` go with a spec.")
         return {"spec": None}
     mesh = as_sharding(spec).mesh if is_sharding(spec) else None
     own = as_spec(spec.spec if mesh else spec)

@@ -12,6 +12,7 @@ from tenzr_mlir.sharding.mesh import as_mesh
 
 VERSION = 1
 MAX_BYTES = 2**24
+_RULE_KINDS = ("spec", "like", "largest")
 _TABLES = ("mesh", "axes", "args", "results", "values")
 
 
@@ -135,13 +136,13 @@ def _mesh(sizes: object, device_ids: object) -> Mesh:
 def _check_dotted_keys(table: str, rules: dict[str, Any]) -> None:
     """TOML reads a.b = [...] as a table `a` that holds `b`."""
     for key, entry in rules.items():
-        if not isinstance(entry, dict) or not entry or entry.keys() & {"spec", "like"}:
+        if not isinstance(entry, dict) or not entry or entry.keys() & set(_RULE_KINDS):
             continue
         parts, inner = [key], entry
         while isinstance(inner, dict) and inner:
             part, inner = next(iter(inner.items()))
             parts.append(part)
-        close = difflib.get_close_matches(parts[1], ["spec", "like"], n=1)
+        close = difflib.get_close_matches(parts[1], _RULE_KINDS, n=1)
         raise TenzrError(
             f"[{table}] {'.'.join(parts)} reads as a table with no spec. If it is a name, quote "
             f"this key: {quote('.'.join(parts))}, or {quote('/'.join(parts))} for a path."

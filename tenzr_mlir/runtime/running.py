@@ -1,7 +1,7 @@
 """Placing inputs on a mesh and calling an Exported there."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import jax
@@ -9,20 +9,33 @@ import jax
 from tenzr_mlir.errors import TenzrError
 from tenzr_mlir.model.container import named_shardings
 from tenzr_mlir.sharding import Mesh
+from tenzr_mlir.sharding.mesh import describe_mesh, same_axes
+
+_WIDE_DTYPES = ("int64", "uint64", "float64", "complex128")
 
 
 class Runner:
-    """Compiles on the first call, as a jitted function does."""
+    """Compiles on the first call, as a jitted function does.
 
-    def __init__(self, exported: Any, mesh: Mesh | None) -> None:
+    Without `pin_results`, each result keeps the layout that the artifact itself gives it.
+    """
+
+    def __init__(
+        self,
+        exported: Any,
+        mesh: jax.sharding.Mesh | None,
+        donated: Sequence[int] = (),
+        pin_results: bool = True,
+    ) -> None:
         self._exported = exported
         inputs, outputs = named_shardings(exported)
-        self._mesh = _runtime_mesh(exported, mesh, [*inputs, *outputs])
+        own = next((each.mesh for each in (*inputs, *outputs) if each is not None), None)
+        self._mesh = mesh if mesh is None or own is None else _reshaped(mesh, own)
         self._shardings = [self._concrete(each) for each in inputs]
         avals = (*exported.in_avals, *exported.out_avals)
         self._needs_x64 = any(str(aval.dtype) in _WIDE_DTYPES for aval in avals)
 
-        def call(_: Any, leaves: list[Any]) -> list[Any]:
+        def call(_: Any, *leaves: Any) -> list[Any]:
             args, kwargs = exported.in_tree.unflatten(leaves)
             return jax.tree.leaves(exported.call(*args, **kwargs))
 
@@ -30,27 +43,51 @@ class Runner:
         self._replicated = self._mesh and jax.NamedSharding(self._mesh, jax.P())
         self._jitted = jax.jit(
             call,
-            in_shardings=(self._replicated, None),
-            out_shardings=[self._concrete(each) for each in outputs],
+            in_shardings=(self._replicated, *[None] * len(inputs)),
+            out_shardings=[self._concrete(each) if pin_results else None for each in outputs],
+            donate_argnums=[number + 1 for number in donated],
             keep_unused=True,
         )
 
     def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         leaves, tree = jax.tree.flatten((tuple(args), kwargs))
-        try:
-            if tree != self._exported.in_tree:
+        if tree != self._exported.in_tree:
+            with self.settings(is_tracing=True):
                 self._exported.call(*args, **kwargs)  # raises, and lists the differences
+        return self._exported.out_tree.unflatten(self.run_flat(leaves))
+
+    def run_flat(self, leaves: Sequence[Any]) -> list[Any]:
+        with self.settings(any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)):
+            return list(self._jitted(False, *map(self._placed, leaves, self._shardings)))
+
+    def compile(self, shapes: Sequence[Sequence[int]]) -> tuple[Any, list[Any]]:
+        """A function of flat inputs, and the sharding that it wants for each, open ones too."""
+        with self.settings():
+            inputs = (
+                jax.ShapeDtypeStruct(tuple(shape), aval.dtype, sharding=sharding)
+                for shape, aval, sharding in zip(
+                    shapes, self._exported.in_avals, self._shardings, strict=True
+                )
+            )
+            compiled: Any = self._jitted.lower(False, *inputs).compile()
+        return lambda *leaves: compiled(False, *leaves), list(compiled.input_shardings[0][1:])
+
+    @contextmanager
+    def settings(self, is_tracing: bool = False) -> Iterator[None]:
+        """What a call needs of JAX's configuration, for its duration. Failures become refusals."""
+        try:
             with ExitStack() as settings:
                 if self._needs_x64:
                     settings.enter_context(jax.enable_x64(True))
-                if self._mesh and not any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+                if self._mesh and not is_tracing:
                     settings.enter_context(jax.set_mesh(self._mesh))
-                results = self._jitted(False, list(map(self._placed, leaves, self._shardings)))
+                yield
+        except TenzrError:
+            raise
         except (ValueError, TypeError) as error:
             raise TenzrError(f"The inputs do not fit the program: {error}") from error
         except jax.errors.JaxRuntimeError as error:
             raise TenzrError(f"XLA cannot compile or run the program: {error}") from error
-        return self._exported.out_tree.unflatten(results)
 
     def _concrete(self, sharding: Any) -> Any:
         if sharding is None or not self._mesh:
@@ -63,20 +100,35 @@ class Runner:
         return leaf if sharding is None else jax.device_put(leaf, sharding)
 
 
-_WIDE_DTYPES = ("int64", "uint64", "float64", "complex128")
-
-
-def _runtime_mesh(exported: Any, mesh: Mesh | None, shardings: list[Any]) -> Any:
-    """The devices of `mesh`, under the export's own axis types. None for one device."""
-    if mesh is None and exported.nr_devices == 1:
+def runtime_mesh(own: Mesh | None, devices: int, given: Any = None) -> jax.sharding.Mesh | None:
+    """The mesh given, or one set with `jax.set_mesh` that fits, or the program's own devices."""
+    if own is None and devices == 1 and given is None:
         return None
-    runtime = (mesh or Mesh([exported.nr_devices], ["devices"])).to_jax()
-    own = next((each.mesh for each in shardings if each is not None), None)
-    return runtime if own is None else _reshaped(runtime, own)
+    if given is None:
+        own = own or Mesh([devices], ["devices"])
+        ambient = _ambient_mesh()
+        return ambient if ambient and same_axes(Mesh(ambient), own) else own.to_jax()
+    mesh = given.to_jax() if isinstance(given, Mesh) else given
+    if not isinstance(mesh, jax.sharding.Mesh):
+        raise TenzrError(f"mesh must be a jax.sharding.Mesh with devices, not {given!r}.")
+    if mesh.size != devices or (own is not None and not same_axes(Mesh(mesh), own)):
+        wanted = describe_mesh(own) if own else "one device"
+        raise TenzrError(f"The program is for {wanted}, not for {describe_mesh(Mesh(mesh))}.")
+    return jax.sharding.Mesh(
+        mesh.devices, mesh.axis_names, (jax.sharding.AxisType.Auto,) * mesh.devices.ndim
+    )
+
+
+def _ambient_mesh() -> jax.sharding.Mesh | None:
+    try:
+        mesh = jax.sharding.get_mesh()
+    except ValueError:  # it cannot be asked under a trace
+        return None
+    return None if mesh.empty else runtime_mesh(None, mesh.size, mesh)
 
 
 def _reshaped(devices: jax.sharding.Mesh, axes: Any) -> jax.sharding.Mesh:
-    """An export can use several meshes of one size."""
+    """The devices under an export's own axes and axis types. It can use several of one size."""
     if axes.size != devices.size or axes.empty:
         return devices
     grid = devices.devices.reshape(axes.axis_sizes)
@@ -85,10 +137,6 @@ def _reshaped(devices: jax.sharding.Mesh, axes: Any) -> jax.sharding.Mesh:
 
 def _is_elsewhere(leaf: Any, mesh: jax.sharding.Mesh) -> bool:
     """Whether an open input is bound to other devices, so that XLA cannot place it."""
-    if isinstance(leaf, jax.core.Tracer):
+    if isinstance(leaf, jax.core.Tracer) or not isinstance(leaf, jax.Array):
         return False
-    return (
-        isinstance(leaf, jax.Array)
-        and leaf.committed
-        and getattr(leaf.sharding, "mesh", None) != mesh
-    )
+    return leaf.committed and getattr(leaf.sharding, "mesh", None) != mesh

@@ -134,3 +134,18 @@ def test_open_dimensions_are_closed_for_the_exported():
     mesh = sharded.mesh.to_jax()
     assert again.in_shardings_jax(mesh)[0].spec == jax.P("model", None)
     assert again.out_shardings_jax(mesh)[0].spec == jax.P("data", None)
+
+
+def test_largest_splits_the_largest_dimension_that_divides():
+    shapes = {"wide": (8, 64), "odd": (1001, 16), "small": (8,), "prime": (101, 103), "scalar": ()}
+    exported = export(lambda w: w, {name: normal(*shape) for name, shape in shapes.items()})
+    rules = plan({"**": {"largest": ["data", "model"], "min_bytes": 64}})
+    resolution, both = tz.resolve(exported, tz.Plan.loads(rules.dumps())), ("data", "model")
+    assert specs(resolution.arguments) == {
+        "w/wide": P(None, both),
+        "w/odd": P(None, both),
+        "w/small": P(None),
+        "w/prime": P(None, None),
+        "w/scalar": P(),
+    }
+    assert "8 divides no dimension of w/prime" in resolution.notes[0]

@@ -245,3 +245,24 @@ def test_inputs_from_anywhere_are_placed():
 def test_wrong_inputs_are_refused(inputs, message):
     with pytest.raises(tz.TenzrError, match=message):
         tz.shard(mlp_export(), plan(MEGATRON))(*inputs)
+
+
+def test_a_program_compiles_once_and_donates():
+    exported = jax.export.export(jax.jit(lambda state, x: state + x, donate_argnums=0))(X, X)
+    sharded = tz.shard(exported, plan({"*": ["model"]}))
+    first = sharded(X, X)
+    kept = first + 0
+    second = sharded(first, kept)
+    assert first.is_deleted() and not kept.is_deleted()
+    assert_close(second, 4 * X)
+    assert sharded._runner()._jitted._cache_size() == 1
+
+
+def test_a_program_takes_a_jax_mesh():
+    sharded = tz.shard(mlp_export(), plan(MEGATRON, {"*": ["data"]}))
+    assert_layout(sharded(*mlp_inputs(), mesh=BACKWARDS.to_jax()), "data", mesh=BACKWARDS)
+    with jax.set_mesh(jax.make_mesh((2, 4), ("data", "model"), devices=jax.devices()[::-1])):
+        result = sharded(*mlp_inputs())
+    assert_layout(result, "data", mesh=BACKWARDS)
+    with pytest.raises(tz.TenzrError, match="is for data=2,model=4, not for x=8"):
+        sharded(*mlp_inputs(), mesh=jax.make_mesh((8,), ("x",)))

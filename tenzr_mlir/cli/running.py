@@ -1,0 +1,119 @@
+"""`tenzr run`."""
+
+import os
+import statistics
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from tenzr_mlir.cli.terminal import Terminal
+from tenzr_mlir.errors import TenzrError, plural
+from tenzr_mlir.feeding import Feed
+from tenzr_mlir.model.types import describe_type
+from tenzr_mlir.program import Program
+from tenzr_mlir.runtime.comparing import widened
+from tenzr_mlir.runtime.devices import Cluster, devices_needed, provide_devices
+from tenzr_mlir.runtime.inputs import is_key, require_all, to_jax
+from tenzr_mlir.runtime.tensor_files import Stored, open_tensors, save_tensors
+
+
+def run_program(
+    program: Program,
+    files: Sequence[Path],
+    dims: dict[str, int],
+    output: Path | None,
+    repeat: int | None,
+    cluster: Cluster | None,
+) -> None:
+    log, exported = Terminal(stderr=True), program.to_exported()
+    feed = Feed(program, open_tensors(files), dims)
+    if files:
+        require_all(program.arguments, feed.given)
+    else:
+        log.say("There are no --inputs, so they are seeded.")
+    shapes = feed.shapes
+    log.say(provide_devices(devices_needed(program.mesh, exported), exported, cluster))
+    try:
+        results = _execute(program, feed, shapes, repeat, log)
+        _deliver(program, results, output)
+    except (TenzrError, ValueError, jax.errors.JaxRuntimeError) as error:
+        if cluster is None:
+            raise
+        log.say(f"{error}\n  Another process may have died.", "bold red", "error")
+        sys.stderr.flush()
+        os._exit(2)  # a normal exit would wait for that process
+
+
+def _execute(
+    program: Program, feed: Feed, shapes: list[tuple[int, ...]], repeat: int | None, log: Terminal
+) -> list[Any]:
+    runner = program._runner()
+    started = time.perf_counter()
+    step, shardings = runner.compile(shapes)
+    compile_time = time.perf_counter() - started
+    with runner.settings():
+        inputs = [
+            _placed(feed.tensor(number, seed=0), feed.dtypes[number], sharding)
+            for number, sharding in enumerate(shardings)
+        ]
+        times = []
+        for _ in range(repeat + 1 if repeat else 0):  # the first warms up
+            pairs = zip(inputs, program.arguments, strict=True)
+            own = jax.block_until_ready([a.copy() if each.donated else a for a, each in pairs])
+            started = time.perf_counter()
+            jax.block_until_ready(step(*own))
+            times.append(time.perf_counter() - started)
+        results = jax.block_until_ready(step(*inputs))
+    if repeat:
+        log.say(
+            f"Compile time {compile_time:.3f} s. "
+            f"Step time {statistics.median(times[1:]) * 1e3:.3f} ms, "
+            f"the median of {plural(repeat, 'run')}; the least {min(times[1:]) * 1e3:.3f} ms."
+        )
+    return list(results)
+
+
+def _placed(stored: Stored, dtype: Any, sharding: Any) -> Any:
+    """Each process reads only the pieces of its own devices."""
+    read: Any = stored.read
+    if not is_key(dtype):
+        # Waiting lets this tensor's host copy go before the next is read.
+        return jax.make_array_from_callback(stored.shape, sharding, read).block_until_ready()
+    keys = to_jax(jax.make_array_from_callback(stored.shape, sharding, read), dtype)
+    return jax.device_put(keys, sharding)
+
+
+def _deliver(program: Program, results: list[Any], output: Path | None) -> None:
+    arrays = {}
+    paths = [each.path for each in program.results]
+    for result, array in zip(program.results, results, strict=True):
+        data = jax.random.key_data(array) if is_key(array.dtype) else array
+        whole = (
+            multihost_utils.process_allgather(data, tiled=True)
+            if not data.is_fully_addressable
+            else data
+        )
+        if jax.process_index() == 0:
+            arrays[result.path if paths.count(result.path) == 1 else f"#{result.index}"] = (
+                np.asarray(whole)
+            )
+    if jax.process_index() != 0:
+        return
+    if output is not None:
+        save_tensors(output, arrays)
+        return
+    rows = (
+        (
+            path,
+            describe_type(array.shape, result.dtype),
+            f"{widened(array).mean():.6g}" if array.size else "",
+        )
+        for (path, array), result in zip(arrays.items(), program.results, strict=True)
+    )
+    Terminal().table(("result", "type", "mean"), rows)

@@ -1,0 +1,52 @@
+"""What values suit each argument, as far as the ops that read it say."""
+
+from typing import NamedTuple
+
+from tenzr_mlir.ir.bindings import ir, stablehlo
+from tenzr_mlir.ir.ops import attribute
+from tenzr_mlir.model.dataflow import Flow, arguments_behind
+from tenzr_mlir.model.model import Model
+
+_NEED_POSITIVE = ("stablehlo.sqrt", "stablehlo.rsqrt", "stablehlo.log", "stablehlo.power")
+# The ops between an argument and such a use, as in sqrt(0.999 * nu + ...) or table[ids + 1].
+_ARITHMETIC = frozenset(
+    f"stablehlo.{name}" for name in ("add", "clamp", "concatenate", "divide", "multiply", "select")
+)
+_NARROW_FLOATS = ("bf16", "f16")
+
+
+class Domains(NamedTuple):
+    """By position in the entry function."""
+
+    positive: set[int]
+    bounds: dict[int, int]  # of indices
+    is_half_precision: bool  # whether anything inside is computed in 16 bits or fewer
+
+
+def read_domains(model: Model) -> Domains:
+    positive: set[int] = set()
+    bounds: dict[int, int] = {}
+    is_half = False
+    for site in model.sites():
+        op, kind = site.node.op, site.node.kind
+        dtypes = (type.dtype for _, type in model.results(site))
+        is_half = is_half or any(each in _NARROW_FLOATS or each[:2] == "f8" for each in dtypes)
+        if kind in _NEED_POSITIVE:
+            positive |= arguments_behind([Flow(site.frame, op.operands[0])], _ARITHMETIC)
+        elif kind in ("stablehlo.gather", "stablehlo.dynamic_gather", "stablehlo.scatter"):
+            indices = op.operands[len(op.results)]
+            for position in arguments_behind([Flow(site.frame, indices)], _ARITHMETIC):
+                bounds[position] = min(_bound(op), bounds.get(position, _bound(op)))
+    return Domains(positive, bounds, is_half)
+
+
+def _bound(op: ir.Operation) -> int:
+    if op.name == "stablehlo.scatter":
+        numbers = stablehlo.ScatterDimensionNumbers(attribute(op, "scatter_dimension_numbers"))
+        indexed = numbers.scattered_dims_to_operand_dims
+    else:
+        indexed = stablehlo.GatherDimensionNumbers(
+            attribute(op, "dimension_numbers")
+        ).start_index_map
+    shape = ir.RankedTensorType(op.operands[0].type).shape
+    return max(min((shape[dim] for dim in indexed), default=1), 1)

@@ -1,0 +1,77 @@
+"""Comparing one result with its reference."""
+
+from typing import Any, NamedTuple
+
+import jax
+import ml_dtypes
+import numpy as np
+
+_TOLERANCES = {8: 1e-9, 4: 1e-3}  # by the bytes of a real number
+_HALF_TOLERANCE = 1.5e-2
+_HALF_OUTLIER = 4
+
+
+class Difference(NamedTuple):
+    error: float
+    tolerance: float
+    problem: str | None
+
+
+def is_inexact(dtype: Any) -> bool:
+    return bool(jax.numpy.issubdtype(dtype, np.inexact))
+
+
+def compare(actual: Any, expected: Any, is_half: bool, tolerance: float | None) -> Difference:
+    """The error of floats is relative to their scale; of others, the share that differ."""
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        types = [f"{each.dtype}{list(each.shape)}" for each in (actual, expected)]
+        return Difference(np.inf, 0, f"it is {types[0]}, and the reference is {types[1]}")
+    if not is_inexact(expected.dtype):
+        wrong = int(np.sum(actual != expected))
+        return Difference(
+            wrong / max(expected.size, 1), 0, f"{wrong} elements differ" if wrong else None
+        )
+    bytes_ = ml_dtypes.finfo(expected.dtype).bits // 8
+    is_half = is_half or bytes_ < 4
+    if tolerance is None:
+        tolerance = _HALF_TOLERANCE if is_half else _TOLERANCES[bytes_]
+    actual, expected = widened(actual), widened(expected)
+    finite = np.isfinite(expected)
+    if expected.size and not finite.any():
+        return Difference(
+            np.inf, tolerance, "the reference is all NaN or infinite, so this proves nothing"
+        )
+    if (
+        not np.array_equal(actual[~finite], expected[~finite], equal_nan=True)
+        or not np.isfinite(actual[finite]).all()
+    ):
+        return Difference(np.inf, tolerance, "NaN or infinity stands in other places")
+    gap, size = np.abs(actual[finite] - expected[finite]), np.abs(expected[finite])
+    # Masks fill in huge numbers, which would make any error look small.
+    is_fill = size > 1e30
+    gap[is_fill & (gap <= tolerance * size)], size[is_fill] = 0, 0
+    largest = _ratio(gap.max(initial=0), size.max(initial=0))
+    overall = _ratio(np.linalg.norm(gap), np.linalg.norm(size))
+    # In 16 bits single elements stray further than a whole result may.
+    error = max(overall, largest / _HALF_OUTLIER if is_half else largest)
+    return Difference(error, tolerance, None if error <= tolerance else "the numbers differ")
+
+
+def is_rounding_noise(actual: Any, expected: Any, nudged: Any) -> bool:
+    """Whether the reference is zero but for rounding, as the gradient of a key's bias is.
+
+    `nudged` is the reference for inputs that moved in their last bits.
+    """
+    actual, expected, nudged = map(widened, (actual, expected, nudged))
+    noise = np.abs(nudged - expected).max()
+    return bool(
+        noise >= np.abs(expected).max() / 4 and np.abs(actual - expected).max() <= 8 * noise
+    )
+
+
+def widened(array: Any) -> Any:
+    return np.atleast_1d(array).astype(np.complex128 if np.iscomplexobj(array) else np.float64)
+
+
+def _ratio(gap: Any, size: Any) -> float:
+    return float(gap / size) if size else np.inf if gap else 0.0

@@ -1,0 +1,104 @@
+"""Finding devices for the command line, which owns its process and so may configure JAX."""
+
+import ipaddress
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.backend import clear_backends
+
+from tenzr_mlir.errors import TenzrError, plural
+from tenzr_mlir.model.container import process_count
+from tenzr_mlir.sharding import Mesh
+
+_MOST_VIRTUAL_DEVICES = 4096
+
+
+class Cluster(NamedTuple):
+    """With no coordinator, JAX detects the cluster."""
+
+    coordinator: str | None
+    processes: int | None
+    process_id: int | None
+    timeout: int
+
+
+def cluster_of(
+    coordinator: str | None, processes: int | None, index: int | None, detect: bool, timeout: int
+) -> Cluster | None:
+    given = sum(each is not None for each in (coordinator, processes, index))
+    if given not in ((0,) if detect else (0, 3)):
+        raise TenzrError(
+            "Give --coordinator, --processes and --process-id, or only --detect-cluster."
+        )
+    if coordinator is not None and not coordinator.rpartition(":")[2].isdecimal():
+        raise TenzrError(f"--coordinator is written HOST:PORT, not {coordinator}.")
+    if (index or 0) >= (processes or 1):
+        raise TenzrError(f"--process-id counts from 0, so it is less than {processes}.")
+    return Cluster(coordinator, processes, index, timeout) if given or detect else None
+
+
+def devices_needed(mesh: Mesh | None, exported: Any) -> int:
+    return max(mesh.devices) + 1 if mesh else int(exported.nr_devices)
+
+
+def provide_devices(count: int, exported: Any, cluster: Cluster | None = None) -> str:
+    """Use the accelerators, or else make virtual CPU devices. Return a sentence that says which."""
+    clear_backends()  # a module given to --import may have started them
+    if cluster is not None:
+        _join(cluster)
+    processes = process_count()
+    if count % processes or count > _MOST_VIRTUAL_DEVICES * processes:
+        raise TenzrError(f"{plural(count, 'device')} cannot be shared among {processes} processes.")
+    jax.config.update("jax_num_cpu_devices", count // processes)
+    backend, why = jax.default_backend(), ""
+    if backend != "cpu":
+        if not _runs_on(exported, jax.export.default_export_platform()):
+            why = f": the export is for {', '.join(exported.platforms)}"
+        elif jax.device_count() < count:
+            why = f": there are only {jax.device_count()} {backend} devices"
+        else:
+            return f"Running on {plural(count, f'{backend} device')}."
+        clear_backends()
+        jax.config.update("jax_platforms", "cpu")
+    if not _runs_on(exported, "cpu"):
+        raise TenzrError(
+            f"The export is for {', '.join(exported.platforms)}, "
+            f"and there are not {count} such devices."
+        )
+    where = f" in {processes} processes" if processes > 1 else ""
+    return (
+        f"Running on {plural(count, 'virtual CPU device') if count > 1 else 'the CPU'}{where}{why}."
+    )
+
+
+def _runs_on(exported: Any, platform: str) -> bool:
+    anywhere = jax.export.DisabledSafetyCheck.platform() in exported.disabled_safety_checks
+    return anywhere or platform in exported.platforms
+
+
+def _join(cluster: Cluster) -> None:
+    try:
+        jax.distributed.initialize(
+            cluster.coordinator,
+            cluster.processes,
+            cluster.process_id,
+            # Detection asks a cloud's metadata server, so it happens only on request.
+            cluster_detection_method="deactivate" if cluster.coordinator else None,
+            coordinator_bind_address=cluster.coordinator
+            if _is_loopback(cluster.coordinator)
+            else None,
+            initialization_timeout=10 * cluster.timeout,
+            heartbeat_timeout_seconds=cluster.timeout,
+            shutdown_timeout_seconds=cluster.timeout,
+        )
+    except (ValueError, RuntimeError) as error:
+        raise TenzrError(f"The processes cannot be joined: {error}") from error
+
+
+def _is_loopback(address: str | None) -> bool:
+    """JAX would otherwise listen on every interface."""
+    host = (address or "").rpartition(":")[0].strip("[]")
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"

@@ -1,0 +1,132 @@
+"""Matching given tensors to a program's arguments, and finding its symbolic sizes."""
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from tenzr_mlir.errors import TenzrError, plural, quote, some, suggest, warn
+from tenzr_mlir.model.outline import Outline
+from tenzr_mlir.model.tensors import Tensor
+from tenzr_mlir.model.types import describe_type
+from tenzr_mlir.runtime.tensor_files import Index, Stored
+
+
+def is_key(dtype: Any) -> bool:
+    return bool(jax.numpy.issubdtype(dtype, jax.dtypes.prng_key))
+
+
+def stored_type(dtype: Any) -> tuple[tuple[int, ...], Any]:
+    """The further dimensions and the dtype with which a file holds it: a key is its words."""
+    return ((dtype.itemsize // 4,), np.dtype(np.uint32)) if is_key(dtype) else ((), dtype)
+
+
+def to_jax(array: Any, dtype: Any) -> Any:
+    return jax.random.wrap_key_data(array, dtype=dtype) if is_key(dtype) else array
+
+
+def to_numpy(array: Any) -> Any:
+    return np.asarray(
+        jax.random.key_data(array) if is_key(getattr(array, "dtype", float)) else array
+    )
+
+
+def match_inputs(
+    arguments: Sequence[Tensor], dtypes: Sequence[Any], given: Mapping[str, Stored]
+) -> dict[int, Stored]:
+    """The given tensors by argument number, in the argument's dtype."""
+    numbers = {name: each.index for each in arguments for name in (f"#{each.index}", each.path)}
+    if extra := [key for key in given if key not in numbers]:
+        hint = suggest(extra[0], (each.path for each in arguments))
+        raise TenzrError(f"The model has no argument {some(map(quote, extra))}. {hint}")
+    matched: dict[int, Stored] = {}
+    for key, stored in given.items():
+        number = numbers[key]
+        if number in matched:
+            raise TenzrError(f"{arguments[number].path} is given twice: by path and as #{number}.")
+        matched[number] = _fitted(arguments[number], dtypes[number], stored)
+    return matched
+
+
+def require_all(arguments: Sequence[Tensor], given: Mapping[int, Stored]) -> None:
+    if missing := [each for each in arguments if each.used and each.index not in given]:
+        named = some(f"{each.path} ({describe_type(each.shape, each.dtype)})" for each in missing)
+        raise TenzrError(f"The inputs lack {plural(len(missing), 'argument')}: {named}.")
+
+
+def concrete_shapes(
+    arguments: Sequence[Tensor],
+    outline: Outline | None,
+    given: Mapping[int, Stored],
+    dims: Mapping[str, int],
+    default: int | None = None,
+) -> list[tuple[int, ...]]:
+    """Each argument's shape. A symbol's size comes from `dims`, the inputs, or else `default`."""
+    sizes = _Sizes(dims, default)
+    for number, stored in given.items():
+        for symbol, size in zip(arguments[number].shape, stored.shape, strict=False):
+            if isinstance(symbol, str) and sizes.setdefault(symbol, size) != size:
+                raise TenzrError(
+                    f"{arguments[number].path} has {symbol} = {size}, "
+                    f"but elsewhere it is {sizes[symbol]}."
+                )
+    shapes = []
+    for each in arguments:
+        sample = outline.arguments[each.index].sample if outline else None
+        if each.index in given:
+            shapes.append(given[each.index].shape[: len(each.shape)])
+        elif sample and not all(isinstance(size, int) or size in sizes for size in each.shape):
+            shapes.append(tuple(sample(sizes)))
+        else:
+            shapes.append(tuple(sizes[n] if isinstance(n, str) else n for n in each.shape))
+    symbols = " ".join(size for each in arguments for size in each.shape if isinstance(size, str))
+    known = re.findall(r"[^\W\d]\w*", symbols)
+    if unknown := [name for name in dims if name not in known]:
+        raise TenzrError(
+            f"The model has no symbolic size {quote(unknown[0])}. {suggest(unknown[0], set(known))}"
+        )
+    return shapes
+
+
+class _Sizes(dict[str, int]):
+    def __init__(self, dims: Mapping[str, int], default: int | None) -> None:
+        super().__init__(dims)
+        self._default = default
+
+    def __missing__(self, symbol: str) -> int:
+        if self._default is None:
+            raise TenzrError(f"No input says what {symbol} is. Pass --dim {symbol}=8, or its size.")
+        return self._default
+
+
+def _fitted(argument: Tensor, dtype: Any, stored: Stored) -> Stored:
+    words, dtype = stored_type(dtype)
+    wanted = (*argument.shape, *words)
+    sizes = zip(wanted, stored.shape, strict=False)
+    if len(wanted) != len(stored.shape) or any(isinstance(a, int) and a != b for a, b in sizes):
+        raise TenzrError(
+            f"{argument.path} has the shape {list(stored.shape)}, "
+            f"but the model takes {describe_type(wanted, str(dtype))}."
+        )
+    if stored.dtype == dtype:
+        return stored
+    if stored.dtype == np.dtype(f"V{dtype.itemsize}") and dtype.isbuiltin != 1:
+        return Stored(stored.shape, dtype, lambda index: stored.read(index).view(dtype))  # np.savez
+    kinds = (np.floating, np.complexfloating, np.integer)
+    if not any(
+        all(jax.numpy.issubdtype(each, kind) for each in (stored.dtype, dtype)) for kind in kinds
+    ):
+        raise TenzrError(f"{argument.path} is {stored.dtype}, but the model takes {dtype}.")
+    warn(f"{argument.path} is {stored.dtype}, and is read as {dtype}.")
+    return Stored(stored.shape, dtype, partial(_converted, argument.path, stored, dtype))
+
+
+def _converted(path: str, stored: Stored, dtype: Any, index: Index) -> Any:
+    array = np.asarray(stored.read(index))
+    converted = array.astype(dtype)
+    if jax.numpy.issubdtype(dtype, np.integer) and not np.array_equal(array, converted):
+        raise TenzrError(f"{path} has values that {dtype} cannot hold.")
+    return converted

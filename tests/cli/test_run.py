@@ -1,0 +1,152 @@
+import signal
+import socket
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+from support import MEGATRON, assert_close, export, mlp, mlp_export, mlp_inputs, normal, plan, tenzr
+
+import tenzr_mlir as tz
+from tenzr_mlir.runtime.tensor_files import open_tensors
+
+PARAMS, X = mlp_inputs()
+WEIGHTS = {f"params/{i}/{name}": w for i, layer in enumerate(PARAMS) for name, w in layer.items()}
+INPUTS = ("--inputs", "w.safetensors", "--inputs", "x.npz")
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tz.load(mlp_export()).save("model.jaxexport")
+    plan(MEGATRON).save("tp.toml")
+    tz.shard(mlp_export(), plan(MEGATRON)).save("sharded.jaxexport")
+    save_file(WEIGHTS, "w.safetensors")
+    np.savez("x.npz", x=X)
+    return tmp_path
+
+
+def test_plain_stablehlo_on_virtual_devices():
+    tz.load(mlp_export()).save("model.mlir")
+    finished = tenzr(
+        "run", "model.mlir", "--plan", "tp.toml", *INPUTS, "-o", "y.npz", "--repeat", "3"
+    )
+    assert "8 virtual CPU devices" in finished.stderr and "Step time" in finished.stderr
+    assert_close(np.load("y.npz")["result"], mlp(PARAMS, X))
+
+
+def test_types_symbols_donation_and_unused_arguments():
+    def model(state, unused, key, ids):
+        return {"state": state + 1, "draw": jax.random.uniform(key, ids.shape) + ids, "key": key}
+
+    ids, key = jnp.arange(4), jax.random.key(3)
+    state = normal(8, 8).astype(jnp.bfloat16)
+    batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b"), ids.dtype)
+    exported = jax.export.export(jax.jit(model, donate_argnums=0))(state, X, key, batch)
+    tz.shard(exported, plan({"state": ["model"], "ids": ["data"]})).save("m.jaxexport")
+    np.savez("in.npz", state=state, unused=X, key=jax.random.key_data(key), ids=np.arange(4))
+    finished = tenzr(
+        "run", "m.jaxexport", "--inputs", "in.npz", "-o", "y.safetensors", "--repeat", "2"
+    )
+    assert "ids is int64, and is read as int32" in finished.stderr, finished.stderr
+    expected = model(jnp.asarray(state), X, key, ids) | {"key": jax.random.key_data(key)}
+    assert_close(load_file("y.safetensors"), {f"result/{k}": v for k, v in expected.items()})
+    assert "f32[6]" in tenzr("run", "m.jaxexport", "--dim", "b=6").stdout
+    assert "Pass --dim b=" in tenzr("run", "m.jaxexport").stderr
+
+
+def test_an_argument_that_is_not_used_may_be_left_out():
+    tz.load(export(lambda spare, x: x * 2, X, X)).save("m.jaxexport")
+    assert tenzr("run", "m.jaxexport", "--inputs", "x.npz", "-o", "y.npz").returncode == 0
+    assert_close(np.load("y.npz")["result"], X * 2)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({}, "lack 1 argument: x (f32[4,8])"),
+        ({"x": X, "params/0/upp": X}, 'no argument "params/0/upp". Did you mean "params/0/up"'),
+        ({"x": X.T}, "x has the shape [8, 4], but the model takes float32[4,8]"),
+        ({"x": X > 0}, "x is bool, but the model takes float32"),
+        ({"x": X, "params/0/up": X}, "as an earlier file did"),
+        ({"x": np.array([{}])}, "cannot be read as .npz"),
+    ],
+)
+def test_bad_inputs_are_named(arrays, message, folder):
+    np.savez("x.npz", **arrays)
+    finished = tenzr("run", "sharded.jaxexport", *INPUTS, "-o", "y.npz")
+    assert finished.returncode == 2 and message in finished.stderr
+    assert not (folder / "y.npz").exists()
+
+
+def test_a_piece_of_a_safetensors_file():
+    tall = normal(3000, 2048)
+    save_file({"tall": tall}, "t.safetensors")
+    index = (slice(700, 2900), slice(512, 1024))
+    np.testing.assert_array_equal(open_tensors(["t.safetensors"])["tall"].read(index), tall[index])
+
+
+def test_check():
+    assert tenzr("check", "model.jaxexport", "--plan", "tp.toml", *INPUTS).returncode == 0
+    assert (
+        "OK: 1 result" in tenzr("check", "model.jaxexport", "--against", "sharded.jaxexport").stdout
+    )
+    tz.shard(export(lambda params, x: mlp(params, x) * 1.02, PARAMS, X), plan(MEGATRON)).save(
+        "off.bc"
+    )
+    failed = tenzr("check", "model.jaxexport", "--against", "off.bc")
+    assert failed.returncode == 1 and "the numbers differ" in failed.stdout
+    assert tenzr("check", "model.jaxexport").returncode == 2
+
+
+@pytest.fixture
+def start_two():
+    children = []
+
+    def start(*arguments):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            address = f"127.0.0.1:{probe.getsockname()[1]}"
+        run = [
+            sys.executable,
+            "-m",
+            "tenzr_mlir",
+            "run",
+            "sharded.jaxexport",
+            *INPUTS,
+            "-o",
+            "y.npz",
+        ]
+        for index in "01":
+            cluster = ["--coordinator", address, "--processes", "2", "--process-id", index]
+            children.append(
+                subprocess.Popen([*run, *cluster, *arguments], stderr=subprocess.PIPE, text=True)
+            )
+        return children
+
+    yield start
+    for child in children:
+        child.kill()
+        child.communicate()
+
+
+def test_two_processes_of_four_devices(start_two):
+    for child in start_two():
+        log = child.communicate(timeout=200)[1]
+        assert child.returncode == 0 and "8 virtual CPU devices in 2 processes" in log, log
+    assert tenzr("run", "sharded.jaxexport", *INPUTS, "-o", "one.npz").returncode == 0
+    assert_close(np.load("y.npz")["result"], np.load("one.npz")["result"])
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_killed_peer_ends_the_other_with_no_output(start_two, folder, victim):
+    children = start_two("--repeat", "100000000", "--timeout", "10")
+    for child in children:
+        assert any("Running on" in line for line in child.stderr)
+    children[victim].send_signal(signal.SIGKILL)
+    children[1 - victim].communicate(timeout=200)
+    assert children[1 - victim].returncode != 0
+    assert not list(folder.glob("**/y.npz"))

@@ -1,0 +1,38 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import flax_fsdp
+import jax
+import numpy as np
+import pytest
+from support import ROOT, assert_layout
+
+import tenzr_mlir as tz
+
+
+def test_the_fsdp_loss_curve_follows_the_unsharded_one():
+    sharded = flax_fsdp.sharded_step()
+    params, losses = flax_fsdp.train(sharded)
+    np.testing.assert_allclose(losses, flax_fsdp.train(jax.jit(flax_fsdp.step))[1], rtol=1e-3)
+    assert losses[-1] < losses[0] / 1.5
+    assert_layout(params["params"]["Dense_0"]["kernel"], None, "data", mesh=sharded.mesh)
+    assert_layout(params["params"]["Dense_3"]["kernel"], "data", mesh=sharded.mesh)
+    assert_layout(params["params"]["Dense_0"]["bias"], mesh=sharded.mesh)
+
+
+def test_from_eight_devices_to_four(tmp_path):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    script = ROOT / "examples" / "retarget.sh"
+    subprocess.run(["bash", script], cwd=tmp_path, env={**os.environ, "PATH": path}, check=True)
+    assert tz.load(tmp_path / "four.jaxexport").to_exported().nr_devices == 4
+
+
+@pytest.mark.network
+def test_distilgpt2_writes_the_same_text():
+    import distilgpt2
+
+    whole, sharded, share = distilgpt2.main()
+    assert sharded == whole and whole.startswith(f"{distilgpt2.PROMPT} to ")
+    assert 0.25 <= share < 0.26
