@@ -114,8 +114,10 @@ def check(
     def judged(result: Tensor) -> ResultCheck:
         got, wanted = to_numpy(actual[result.index]), expected[result.index]
         error, allowed, problem = compare(got, wanted, feed.domains.is_half_precision, tolerance)
-        could_be_noise = problem and np.isfinite(error) and is_inexact(wanted.dtype)
-        if could_be_noise and is_rounding_noise(got, wanted, nudged()[result.index]):
+        could_be_noise = (
+            problem and tolerance is None and np.isfinite(error) and is_inexact(wanted.dtype)
+        )
+        if could_be_noise and is_rounding_noise(got, wanted, nudged()[result.index], allowed):
             problem = None
         problems = (problem, _layout_problem(candidate, result, actual[result.index]))
         return ResultCheck(result.path, error, allowed, result.spec, tuple(filter(None, problems)))

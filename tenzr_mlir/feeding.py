@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from tenzr_mlir.errors import TenzrError, plural, some
 from tenzr_mlir.model.domains import Domains, read_domains
 from tenzr_mlir.model.model import Model
+from tenzr_mlir.model.types import describe_type
 from tenzr_mlir.program import Program
 from tenzr_mlir.runtime.inputs import concrete_shapes, match_inputs, stored_type
 from tenzr_mlir.runtime.seeding import seeded
@@ -41,12 +43,20 @@ class Feed:
         module = self._program.to_module()
         model = Model(module.operation, self._program._outline)
         numbers = {slot.position: slot.number for slot in model.signature.arguments}
-        positive, bounds, is_half = read_domains(model)
+        positive, bounds, unread, is_half = read_domains(model)
         return Domains(
             {numbers[position] for position in positive & numbers.keys()},
             {numbers[position]: bounds[position] for position in bounds.keys() & numbers.keys()},
+            {numbers[position] for position in unread & numbers.keys()},
             is_half,
         )
+
+    def require_all(self) -> None:
+        """Refuse if the user left out an argument that the model reads."""
+        left_out = (each for each in self._program.arguments if each.index not in self.given)
+        if missing := [e for e in left_out if e.used and e.index not in self.domains.unread]:
+            named = some(f"{e.path} ({describe_type(e.shape, e.dtype)})" for e in missing)
+            raise TenzrError(f"The inputs lack {plural(len(missing), 'argument')}: {named}.")
 
     def tensor(self, number: int, seed: int, all_positive: bool = False) -> Stored:
         if number in self.given:

@@ -82,6 +82,24 @@ def test_a_result_that_is_only_rounding_noise_passes():
     assert tz.check(exported, tz.shard(exported, plan({"x": ["data", "model"]}))).ok
 
 
+def test_a_deep_16_bit_model_passes_unless_it_is_off():
+    def model(factor):
+        def layers(weights, x):
+            def layer(x, w):
+                return x + jax.nn.gelu(jax.nn.standardize(x) @ w[0]) @ w[1] * 4, None
+
+            return jax.lax.scan(layer, x, weights)[0] * factor
+
+        up, down, x = (
+            normal(*s).astype(jnp.bfloat16) for s in ((48, 64, 256), (48, 256, 64), (16, 64))
+        )
+        return export(layers, (up, down), x)
+
+    rules = plan({"weights/0": [..., "model"], "weights/1": [None, "model"]})
+    assert tz.check(model(1), tz.shard(model(1), rules)).ok
+    assert not tz.check(model(1), tz.shard(model(1.04), rules)).ok
+
+
 def test_the_users_inputs_and_symbolic_sizes():
     params, x = mlp_inputs()
     sharded = tz.shard(mlp_export(), plan(MEGATRON))

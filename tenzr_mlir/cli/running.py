@@ -19,7 +19,7 @@ from tenzr_mlir.model.types import describe_type
 from tenzr_mlir.program import Program
 from tenzr_mlir.runtime.comparing import widened
 from tenzr_mlir.runtime.devices import Cluster, devices_needed, provide_devices
-from tenzr_mlir.runtime.inputs import is_key, require_all, to_jax
+from tenzr_mlir.runtime.inputs import is_key, to_jax
 from tenzr_mlir.runtime.tensor_files import Stored, open_tensors, save_tensors
 
 
@@ -34,7 +34,7 @@ def run_program(
     log, exported = Terminal(stderr=True), program.to_exported()
     feed = Feed(program, open_tensors(files), dims)
     if files:
-        require_all(program.arguments, feed.given)
+        feed.require_all()
     else:
         log.say("There are no --inputs, so they are seeded.")
     shapes = feed.shapes

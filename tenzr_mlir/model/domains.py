@@ -20,6 +20,7 @@ class Domains(NamedTuple):
 
     positive: set[int]
     bounds: dict[int, int]  # of indices
+    unread: set[int]
     is_half_precision: bool  # whether anything inside is computed in 16 bits or fewer
 
 
@@ -37,7 +38,9 @@ def read_domains(model: Model) -> Domains:
             indices = op.operands[len(op.results)]
             for position in arguments_behind([Flow(site.frame, indices)], _ARITHMETIC):
                 bounds[position] = min(_bound(op), bounds.get(position, _bound(op)))
-    return Domains(positive, bounds, is_half)
+    arguments = enumerate(model.graph.root.function.body.arguments)
+    unread = {position for position, each in arguments if next(iter(each.uses), None) is None}
+    return Domains(positive, bounds, unread, is_half)
 
 
 def _bound(op: ir.Operation) -> int:

@@ -57,16 +57,18 @@ def compare(actual: Any, expected: Any, is_half: bool, tolerance: float | None) 
     return Difference(error, tolerance, None if error <= tolerance else "the numbers differ")
 
 
-def is_rounding_noise(actual: Any, expected: Any, nudged: Any) -> bool:
-    """Whether the reference is zero but for rounding, as the gradient of a key's bias is.
-
-    `nudged` is the reference for inputs that moved in their last bits.
-    """
-    actual, expected, nudged = map(widened, (actual, expected, nudged))
-    noise = np.abs(nudged - expected).max()
-    return bool(
-        noise >= np.abs(expected).max() / 4 and np.abs(actual - expected).max() <= 8 * noise
-    )
+def is_rounding_noise(actual: Any, expected: Any, nudged: Any, tolerance: float) -> bool:
+    """Whether rounding explains the difference. `nudged` is for inputs moved in their last bits."""
+    actual, expected, nudged = (widened(each).ravel() for each in (actual, expected, nudged))
+    gap, noise = actual - expected, nudged - expected
+    largest = [np.abs(each).max() for each in (gap, noise, expected)]
+    if not largest[0] <= 8 * largest[1]:
+        return False
+    if largest[1] >= largest[2] / 4:  # zero but for rounding, as the gradient of a key's bias is
+        return True
+    # Noise grows with a model's depth, but unlike a mistake it does not rescale the result.
+    rescaling = _ratio(abs(np.vdot(expected, gap)), np.vdot(expected, expected).real)
+    return bool(np.linalg.norm(gap) <= 2 * np.linalg.norm(noise) and rescaling <= tolerance)
 
 
 def widened(array: Any) -> Any:

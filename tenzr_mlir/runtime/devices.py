@@ -88,9 +88,8 @@ def _join(cluster: Cluster) -> None:
             coordinator_bind_address=cluster.coordinator
             if _is_loopback(cluster.coordinator)
             else None,
-            initialization_timeout=10 * cluster.timeout,
+            initialization_timeout=3 * cluster.timeout,
             heartbeat_timeout_seconds=cluster.timeout,
-            shutdown_timeout_seconds=cluster.timeout,
         )
     except (ValueError, RuntimeError) as error:
         raise TenzrError(f"The processes cannot be joined: {error}") from error

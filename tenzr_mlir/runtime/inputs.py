@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from tenzr_mlir.errors import TenzrError, plural, quote, some, suggest, warn
+from tenzr_mlir.errors import TenzrError, quote, some, suggest, warn
 from tenzr_mlir.model.outline import Outline
 from tenzr_mlir.model.tensors import Tensor
 from tenzr_mlir.model.types import describe_type
@@ -49,12 +49,6 @@ def match_inputs(
             raise TenzrError(f"{arguments[number].path} is given twice: by path and as #{number}.")
         matched[number] = _fitted(arguments[number], dtypes[number], stored)
     return matched
-
-
-def require_all(arguments: Sequence[Tensor], given: Mapping[int, Stored]) -> None:
-    if missing := [each for each in arguments if each.used and each.index not in given]:
-        named = some(f"{each.path} ({describe_type(each.shape, each.dtype)})" for each in missing)
-        raise TenzrError(f"The inputs lack {plural(len(missing), 'argument')}: {named}.")
 
 
 def concrete_shapes(

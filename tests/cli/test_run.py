@@ -58,8 +58,10 @@ def test_types_symbols_donation_and_unused_arguments():
     assert "Pass --dim b=" in tenzr("run", "m.jaxexport").stderr
 
 
-def test_an_argument_that_is_not_used_may_be_left_out():
-    tz.load(export(lambda spare, x: x * 2, X, X)).save("m.jaxexport")
+@pytest.mark.parametrize("keep", [False, True])
+def test_an_argument_that_is_not_used_may_be_left_out(keep):
+    jitted = jax.jit(lambda spare, x: x * 2, keep_unused=keep)
+    tz.load(jax.export.export(jitted)(X, X)).save("m.jaxexport")
     assert tenzr("run", "m.jaxexport", "--inputs", "x.npz", "-o", "y.npz").returncode == 0
     assert_close(np.load("y.npz")["result"], X * 2)
 
