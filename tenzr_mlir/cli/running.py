@@ -21,6 +21,7 @@ from tenzr_mlir.runtime.comparing import widened
 from tenzr_mlir.runtime.devices import Cluster, devices_needed, provide_devices
 from tenzr_mlir.runtime.inputs import is_key, to_jax
 from tenzr_mlir.runtime.tensor_files import Stored, open_tensors, save_tensors
+from tenzr_mlir.sharding.named import ways
 
 
 def run_program(
@@ -38,6 +39,7 @@ def run_program(
     else:
         log.say("There are no --inputs, so they are seeded.")
     shapes = feed.shapes
+    _check_divisible(program, shapes)
     log.say(provide_devices(devices_needed(program.mesh, exported), exported, cluster))
     try:
         results = _execute(program, feed, shapes, repeat, log)
@@ -48,6 +50,17 @@ def run_program(
         log.say(f"{error}\n  Another process may have died.", "bold red", "error")
         sys.stderr.flush()
         os._exit(2)  # a normal exit would wait for that process
+
+
+def _check_divisible(program: Program, shapes: list[tuple[int, ...]]) -> None:
+    """A plan cannot check a symbolic size."""
+    for argument, shape in zip(program.arguments, shapes, strict=True):
+        if program.mesh and argument.spec:
+            for size, dim in zip(shape, argument.spec.dims, strict=True):
+                if size % (pieces := ways(program.mesh, dim)):
+                    raise TenzrError(
+                        f"{argument.path} has the size {size} where it is split {pieces} ways."
+                    )
 
 
 def _execute(

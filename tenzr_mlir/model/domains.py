@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from tenzr_mlir.ir.bindings import ir, stablehlo
 from tenzr_mlir.ir.ops import attribute
-from tenzr_mlir.model.dataflow import Flow, arguments_behind
+from tenzr_mlir.model.dataflow import Flow, arguments_behind, targets
+from tenzr_mlir.model.graph import CALL
 from tenzr_mlir.model.model import Model
 
 _NEED_POSITIVE = ("stablehlo.sqrt", "stablehlo.rsqrt", "stablehlo.log", "stablehlo.power")
@@ -38,9 +39,21 @@ def read_domains(model: Model) -> Domains:
             indices = op.operands[len(op.results)]
             for position in arguments_behind([Flow(site.frame, indices)], _ARITHMETIC):
                 bounds[position] = min(_bound(op), bounds.get(position, _bound(op)))
-    arguments = enumerate(model.graph.root.function.body.arguments)
-    unread = {position for position, each in arguments if next(iter(each.uses), None) is None}
+    root = model.graph.root
+    arguments = enumerate(root.function.body.arguments)
+    unread = {position for position, each in arguments if not _is_read(Flow(root, each))}
     return Domains(positive, bounds, unread, is_half)
+
+
+def _is_read(flow: Flow) -> bool:
+    """Passing it to a function that ignores it, as an export's @main may, is no reading."""
+    for use in flow.value.uses:
+        user = flow.frame.site(use.owner)
+        if user is None or user.node.kind != CALL:
+            return True
+        if any(map(_is_read, targets(user, use.operand_number))):
+            return True
+    return False
 
 
 def _bound(op: ir.Operation) -> int:

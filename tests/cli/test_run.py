@@ -47,7 +47,7 @@ def test_types_symbols_donation_and_unused_arguments():
     batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b"), ids.dtype)
     exported = jax.export.export(jax.jit(model, donate_argnums=0))(state, X, key, batch)
     tz.shard(exported, plan({"state": ["model"], "ids": ["data"]})).save("m.jaxexport")
-    np.savez("in.npz", state=state, unused=X, key=jax.random.key_data(key), ids=np.arange(4))
+    np.savez("in.npz", state=state, key=jax.random.key_data(key), ids=np.arange(4))
     finished = tenzr(
         "run", "m.jaxexport", "--inputs", "in.npz", "-o", "y.safetensors", "--repeat", "2"
     )
@@ -55,6 +55,7 @@ def test_types_symbols_donation_and_unused_arguments():
     expected = model(jnp.asarray(state), X, key, ids) | {"key": jax.random.key_data(key)}
     assert_close(load_file("y.safetensors"), {f"result/{k}": v for k, v in expected.items()})
     assert "f32[6]" in tenzr("run", "m.jaxexport", "--dim", "b=6").stdout
+    assert "ids has the size 3" in tenzr("run", "m.jaxexport", "--dim", "b=3").stderr
     assert "Pass --dim b=" in tenzr("run", "m.jaxexport").stderr
 
 
