@@ -23,7 +23,7 @@ from tenzr_mlir.runtime.running import Runner, runtime_mesh
 from tenzr_mlir.runtime.tensor_files import Stored, in_memory, open_tensors
 from tenzr_mlir.sharding import PartitionSpec
 from tenzr_mlir.sharding.coercion import is_integer
-from tenzr_mlir.sharding.named import ways
+from tenzr_mlir.sharding.named import undivided
 from tenzr_mlir.sharding.spec import closed, describe_spec
 
 
@@ -189,9 +189,7 @@ def _layout_problem(program: Program, result: Tensor, array: Any) -> str | None:
     if result.spec is None or program.mesh is None or not array.size:
         return None
     mesh: Any = runtime_mesh(program.mesh, program.mesh.size)
-    if any(
-        n % ways(program.mesh, dim) for n, dim in zip(array.shape, result.spec.dims, strict=True)
-    ):
+    if undivided(program.mesh, result.spec.dims, array.shape):
         return f"{describe_spec(result.spec)} does not divide its shape, {list(array.shape)}"
     asked = jax.NamedSharding(mesh, closed(result.spec).to_jax()).devices_indices_map(array.shape)
     for device, index in array.sharding.devices_indices_map(array.shape).items():

@@ -4,6 +4,7 @@ import os
 import statistics
 import sys
 import time
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from tenzr_mlir.runtime.comparing import widened
 from tenzr_mlir.runtime.devices import Cluster, devices_needed, provide_devices
 from tenzr_mlir.runtime.inputs import is_key, to_jax
 from tenzr_mlir.runtime.tensor_files import Stored, open_tensors, save_tensors
-from tenzr_mlir.sharding.named import ways
+from tenzr_mlir.sharding.named import undivided, ways
 
 
 def run_program(
@@ -56,11 +57,11 @@ def _check_divisible(program: Program, shapes: list[tuple[int, ...]]) -> None:
     """A plan cannot check a symbolic size."""
     for argument, shape in zip(program.arguments, shapes, strict=True):
         if program.mesh and argument.spec:
-            for size, dim in zip(shape, argument.spec.dims, strict=True):
-                if size % (pieces := ways(program.mesh, dim)):
-                    raise TenzrError(
-                        f"{argument.path} has the size {size} where it is split {pieces} ways."
-                    )
+            for _, size, dim in undivided(program.mesh, argument.spec.dims, shape):
+                pieces = ways(program.mesh, dim)
+                raise TenzrError(
+                    f"{argument.path} has the size {size} where it is split {pieces} ways."
+                )
 
 
 def _execute(
@@ -104,7 +105,7 @@ def _placed(stored: Stored, dtype: Any, sharding: Any) -> Any:
 
 def _deliver(program: Program, results: list[Any], output: Path | None) -> None:
     arrays = {}
-    paths = [each.path for each in program.results]
+    uses = Counter(each.path for each in program.results)
     for result, array in zip(program.results, results, strict=True):
         data = jax.random.key_data(array) if is_key(array.dtype) else array
         whole = (
@@ -113,9 +114,8 @@ def _deliver(program: Program, results: list[Any], output: Path | None) -> None:
             else data
         )
         if jax.process_index() == 0:
-            arrays[result.path if paths.count(result.path) == 1 else f"#{result.index}"] = (
-                np.asarray(whole)
-            )
+            key = result.path if uses[result.path] == 1 else f"#{result.index}"
+            arrays[key] = np.asarray(whole)
     if jax.process_index() != 0:
         return
     if output is not None:

@@ -15,7 +15,7 @@ from tenzr_mlir.plan.rules import PathRule
 from tenzr_mlir.sharding import Mesh, PartitionSpec
 from tenzr_mlir.sharding.dims import Dim
 from tenzr_mlir.sharding.mesh import same_axes
-from tenzr_mlir.sharding.named import ways
+from tenzr_mlir.sharding.named import undivided, ways
 from tenzr_mlir.sharding.spec import describe_spec, padded, with_dims
 
 Table = Literal["args", "results"]
@@ -108,22 +108,17 @@ class Placer:
         shape = choice.slot.type.shape
         with located(choice.label):
             dims = list(fit(spec, shape).dims)
-        for index, (size, dim) in enumerate(zip(shape, dims, strict=True)):
-            pieces = ways(self.plan.mesh, dim)
-            if isinstance(size, int) and size % pieces:
-                axes = " x ".join(
-                    f"{axis}={self.plan.mesh.axis_size(str(axis))}" for axis in dim.axes
+        for index, size, dim in undivided(self.plan.mesh, dims, shape):
+            axes = " x ".join(f"{axis}={self.plan.mesh.axis_size(str(axis))}" for axis in dim.axes)
+            problem = (
+                f"dimension {index} of {choice.label} has size {size}, which {axes} does not divide"
+            )
+            if self.plan.indivisible == "error":
+                raise TenzrError(
+                    f'{problem}.\n  Split another dimension, or set indivisible = "replicate".'
                 )
-                problem = (
-                    f"dimension {index} of {choice.label} has size {size}, "
-                    f"which {axes} does not divide"
-                )
-                if self.plan.indivisible == "error":
-                    raise TenzrError(
-                        f'{problem}.\n  Split another dimension, or set indivisible = "replicate".'
-                    )
-                self.notes.append(f"{choice.rule_label}: {problem}, so it stays replicated.")
-                dims[index] = Dim()
+            self.notes.append(f"{choice.rule_label}: {problem}, so it stays replicated.")
+            dims[index] = Dim()
         return with_dims(spec, dims)
 
     def _largest(self, choice: Choice, rule: PathRule) -> PartitionSpec:

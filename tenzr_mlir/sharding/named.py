@@ -131,6 +131,17 @@ def ways(mesh: Mesh, dim: Dim) -> int:
     return math.prod(mesh.axis_size(a) if isinstance(a, str) else a.size for a in dim.axes)
 
 
+def undivided(
+    mesh: Mesh, dims: Iterable[Dim], shape: Iterable[int | str]
+) -> list[tuple[int, int, Dim]]:
+    """The index, size and Dim of each dimension that its axes do not divide. Symbols pass."""
+    return [
+        (index, size, dim)
+        for index, (size, dim) in enumerate(zip(shape, dims, strict=True))
+        if isinstance(size, int) and size % ways(mesh, dim)
+    ]
+
+
 class DeclaredMesh(NamedTuple):
     """A mesh under its symbol in a module."""
 
