@@ -1,6 +1,6 @@
 """A Llama as it is trained and served on GPUs: in bf16, with Adam's state in f32."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import jax
@@ -36,6 +36,12 @@ class Llama:
     """Whether the source constrains activations, or shards only the arguments."""
     decodes: bool = False
     uses_cudnn: bool = False
+    zero: bool = False
+    """Whether Adam's state is split along `data` even if the weights are not, as in ZeRO-1."""
+    experts: int = 0
+    """With some, the MLP is a mixture of experts with GShard's dispatch, and picks two a token."""
+    expert_parallel: bool = False
+    """Whether `data` splits the experts, and not each one's rows."""
 
     @property
     def mesh(self):
@@ -49,6 +55,23 @@ class Llama:
             return tz.export(jitted, *arguments, hardware="h100").to_exported()
         return jax.export.export(jitted, platforms=[platform])(*arguments)
 
+    def recipes(self, devices):
+        """Yields the published ways to shard this step, by name, with each tensor parallelism."""
+        for tensor in (1, 2, 4, 8):
+            if self.batch % (data := devices // tensor):
+                continue
+            base, name = replace(self, data=data, model=tensor), f"{data} x tensor {tensor}"
+            if self.decodes:
+                yield f"data {name}", base
+                continue
+            yield f"FSDP {name}", base
+            if tensor > 1:
+                yield f"FSDP {data} x sequence {tensor}", replace(base, sequence_parallel=True)
+            if data > 1 and tensor <= 2:
+                yield f"ZeRO-1 {name}", replace(base, fsdp=False, zero=True)
+            if data > 1 and self.experts and self.experts % data == 0:
+                yield f"experts {name}", replace(base, expert_parallel=True)
+
     def _on(self, *axes):
         return NamedSharding(self.mesh, P(*axes)) if self.mesh.size > 1 else None
 
@@ -59,9 +82,9 @@ class Llama:
         is_wanted = self.constrained and self.mesh.size > 1
         return jax.lax.with_sharding_constraint(x, self._on(*axes)) if is_wanted else x
 
-    def _weights(self, dtype):
+    def _weights(self, dtype, is_split=False):
         width, size = self.width, self.width // self.heads
-        rows = DATA if self.fsdp else None
+        rows = DATA if self.fsdp or is_split else None
         layer = {
             "attention_norm": ((width,),),
             "query": ((width, self.heads, size), rows, MODEL),
@@ -73,6 +96,13 @@ class Llama:
             "up": ((width, self.hidden), rows, MODEL),
             "down": ((self.hidden, width), MODEL, rows),
         }
+        if self.experts:
+            first = DATA if self.expert_parallel else None
+            for name in ("gate", "up", "down"):
+                shape, *axes = layer[name]
+                axes = [None if axis == first else axis for axis in axes]
+                layer[name] = ((self.experts, *shape), first, *axes)
+            layer["router"] = ((width, self.experts),)
         one = {name: self._array(shape, dtype, *axes) for name, (shape, *axes) in layer.items()}
         stacked = {
             name: self._array((self.layers, *shape), dtype, None, *axes)
@@ -128,8 +158,29 @@ class Llama:
             x = self._residual(x + jnp.tensordot(context, weights["out"].astype(BF16), 2))
         with jax.named_scope("mlp"):
             inputs = self._normed(x, weights["mlp_norm"])
+            if self.experts:
+                return self._residual(x + self._mixture(inputs, weights)), cache
             hidden = jax.nn.silu(project(inputs, "gate")) * project(inputs, "up")
             return self._residual(x + hidden @ weights["down"].astype(BF16)), cache
+
+    def _mixture(self, x, weights):
+        capacity = 2 * self.length // self.experts
+        gates = jax.nn.softmax(self._constrain(x @ weights["router"].astype(BF16), DATA))
+        _, best = jax.lax.top_k(jax.lax.stop_gradient(gates), 2)
+        chosen = jax.nn.one_hot(best, self.experts, dtype=jnp.int32).sum(2)
+        slots = jnp.cumsum(chosen, 1) * chosen - 1
+        dispatch = self._constrain(jax.nn.one_hot(slots, capacity, dtype=BF16), DATA)
+        at_experts = (DATA, None) if self.expert_parallel else (None, DATA)
+
+        def product(inputs, name, last):
+            made = jnp.einsum("egci,eio->egco", inputs, weights[name].astype(BF16))
+            return self._constrain(made, *at_experts, None, last)
+
+        x = self._constrain(jnp.einsum("gsec,gsd->egcd", dispatch, x), None, DATA)
+        x = self._constrain(x, *at_experts)
+        x = product(jax.nn.silu(product(x, "gate", MODEL)) * product(x, "up", MODEL), "down", None)
+        x = self._constrain(x, None, DATA)
+        return jnp.einsum("gsec,egcd->gsd", dispatch * gates[..., None], x)
 
     def _logits(self, weights, tokens, positions, caches=None):
         def layer(x, inputs):
@@ -163,7 +214,8 @@ class Llama:
             return weights, mean, variance, value
 
         state, ids = self._weights(F32), self._array((self.batch, self.length), jnp.int32, DATA)
-        return step, (state, state, state, ids, ids), (0, 1, 2)
+        moments = self._weights(F32, is_split=self.zero)
+        return step, (state, moments, moments, ids, ids), (0, 1, 2)
 
     def _decoding(self):
         def step(weights, caches, tokens, position):

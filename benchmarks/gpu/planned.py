@@ -1,6 +1,6 @@
 """The planner against published recipes on H100s, both compiled and replayed by `gpu.replay`.
 
-PYTHONPATH=benchmarks python -m gpu.planned [WORD ...]
+PYTHONPATH=benchmarks python -m gpu.planned [--arguments-only] [WORD ...]
 """
 
 import statistics
@@ -14,57 +14,86 @@ from reporting import header, row
 import tenzr_mlir as tz
 from gpu import replay, stock
 from gpu.llama import Llama
+from gpu.stencil import Stencil
 
 _8B = Llama()
 _70B = Llama(layers=80, width=8192, heads=64, hidden=28672)
+_CUDNN = {"uses_cudnn": True, "length": 4096}
+_MIXTURE = replace(_8B, layers=8, experts=8, vocabulary=32000)
 _DECODE = replace(_8B, layers=8, scanned=False, decodes=True, fsdp=False, length=4096)
 CASES = {
     "8B, scanned, 8 GPUs": (replace(_8B, batch=16), 8),
+    "8B, scanned, cuDNN, 8 GPUs": (replace(_8B, **_CUDNN), 8),
     "8B, scanned, 32 GPUs": (replace(_8B, batch=32), 32),
     "8B, scanned, 32 GPUs, 8 sequences": (_8B, 32),
+    "8B, scanned, cuDNN, 32 GPUs, 16 sequences": (replace(_8B, batch=16, **_CUDNN), 32),
     "70B, scanned, 64 GPUs": (replace(_70B, batch=64), 64),
+    "70B, scanned, cuDNN, 64 GPUs, 16 sequences": (replace(_70B, batch=16, **_CUDNN), 64),
     "4 layers, unrolled, 8 GPUs": (replace(_8B, layers=4, scanned=False, batch=16), 8),
+    "4 layers, unrolled, cuDNN, 8 GPUs, 4 sequences": (
+        replace(_8B, layers=4, scanned=False, batch=4, **_CUDNN),
+        8,
+    ),
+    "8 experts, scanned, 8 GPUs": (replace(_MIXTURE, batch=8), 8),
+    "8 experts, scanned, 32 GPUs": (replace(_MIXTURE, batch=32), 32),
     "Decoding, batch 1, 8 GPUs": (replace(_DECODE, batch=1), 8),
     "Decoding, batch 64, 8 GPUs": (replace(_DECODE, batch=64), 8),
+    "Stencil, periodic, 8 GPUs": (Stencil(), 8),
+    "Stencil, padded, 32 GPUs": (Stencil(periodic=False), 32),
 }
 LIMIT = tz.Hardware.preset("h100").memory
 
 
-def recipes(model, devices):
-    """Yields FSDP, or data parallelism for decoding, with each degree of tensor parallelism."""
-    for tensor in (1, 2, 4, 8):
-        if model.batch % (data := devices // tensor) == 0:
-            name = f"{'FSDP' if model.fsdp else 'data'} {data} x tensor {tensor}"
-            yield name, replace(model, data=data, model=tensor)
-
-
-def scored(program, sizes):
-    """Returns the seconds of a step, and its peak."""
+def seconds_of(program, sizes):
     compiled = stock.compile_for_h100s(program, sizes, replay.FLAGS)
-    devices = tz.Mesh([*sizes.values()], [*sizes]).size
-    return replay.seconds(compiled, devices), stock.count(compiled, devices).peak
+    return replay.seconds(compiled, tz.Mesh([*sizes.values()], [*sizes]).size)
 
 
-def compare(name, model, devices):
-    found = {k: scored(each.export(), dict(each.mesh.shape)) for k, each in recipes(model, devices)}
-    best, recipe = min((seconds, k) for k, (seconds, peak) in found.items() if peak <= LIMIT)
+def fits(program, sizes):
+    """The limit holds under default flags."""
+    return stock.peak(stock.compile_for_h100s(program, sizes)) <= LIMIT
+
+
+def best_recipe(model, devices, arguments_only):
+    """Returns the seconds and the name of the fastest recipe that fits."""
+    recipes = {
+        name: (replace(each, constrained=not arguments_only).export(), dict(each.mesh.shape))
+        for name, each in model.recipes(devices)
+    }
+    timed = sorted((seconds_of(*recipe), name) for name, recipe in recipes.items())
+    return next((seconds, name) for seconds, name in timed if fits(*recipes[name]))
+
+
+def lines_of(plan):
+    """Counts those that are neither blank nor a comment."""
+    text = plan.dumps().replace(f'"""\n{plan.comment}"""', "")
+    return sum(bool(line) and not line.startswith("comment") for line in text.splitlines())
+
+
+def compare(name, model, devices, arguments_only):
+    best, recipe = best_recipe(model, devices, arguments_only)
     source, start = model.export(), time.perf_counter()
-    plan = tz.autoshard(source, devices, hardware="h100")
+    plan = tz.autoshard(source, devices, hardware="h100", arguments_only=arguments_only)
     planning = time.perf_counter() - start
-    sizes = dict(zip(plan.mesh.axis_names, plan.mesh.shape, strict=True))
-    seconds, _ = scored(tz.shard(source, plan), sizes)
+    sharded = tz.shard(source, plan), dict(zip(plan.mesh.axis_names, plan.mesh.shape, strict=True))
+    seconds = seconds_of(*sharded)
+    if not fits(*sharded):
+        raise SystemExit(f"{name}: the plan is over the memory limit.")
     times = (f"{each * 1e3:,.2f}" for each in (best, seconds))
     mesh = "x".join(map(str, plan.mesh.shape))
-    row(name, recipe, *times, f"{seconds / best:.3f}", mesh, f"{planning:.0f} s")
+    row(name, recipe, *times, f"{seconds / best:.3f}", mesh, lines_of(plan), f"{planning:.0f} s")
     return seconds / best
 
 
 def main(words):
     jax.config.update("jax_platforms", "cpu")
-    header("Case", "Best recipe", "Its ms", "Planner ms", "Ratio", "Mesh", "Planning")
+    arguments_only = "--arguments-only" in words
+    words = [word for word in words if word != "--arguments-only"]
+    header("Case", "Best recipe", "Its ms", "Planner ms", "Ratio", "Mesh", "Lines", "Planning")
     chosen = {name: case for name, case in CASES.items() if all(word in name for word in words)}
-    ratios = [compare(name, *case) for name, case in chosen.items()]
+    ratios = [compare(name, *case, arguments_only) for name, case in chosen.items()]
     print(f"\nWorst {max(ratios):.3f}, geometric mean {statistics.geometric_mean(ratios):.3f}.")
 
 
-main(sys.argv[1:])
+if __name__ == "__main__":
+    main(sys.argv[1:])

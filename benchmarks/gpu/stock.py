@@ -46,14 +46,18 @@ def compile_for_h100s(program, sizes, flags=None):
     return score.lower_program(program, mesh).compile(flags)
 
 
-def count(compiled, devices):
+def peak(compiled):
     memory = compiled.memory_analysis()
-    peak = memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
+    return held - memory.alias_size_in_bytes
+
+
+def count(compiled, devices):
     wire_bytes = total_flops = 0
     for instruction, operands, trips in _executed(*hlo.parse(compiled.as_text())):
         wire_bytes += trips * sent(instruction, operands, devices)
         total_flops += trips * flops(instruction, operands)
-    return Count(peak - memory.alias_size_in_bytes, wire_bytes, total_flops)
+    return Count(peak(compiled), wire_bytes, total_flops)
 
 
 def executed_by(computations, instruction, operands):
@@ -95,9 +99,20 @@ def flops(instruction, operands):
         config = json.loads(instruction.text.partition("backend_config=")[2])
         numbers = config["gemm_backend_config"]["dot_dimension_numbers"]
         contracted = map(int, numbers["lhs_contracting_dimensions"])
+    elif target.startswith("__cudnn$fmha"):
+        return _attention_flops(instruction, operands, "Backward" in target)
     elif target.startswith("__cudnn") or instruction.op == "convolution":
         raise ValueError(f"There is no count here for {instruction.name}.")
     else:
         return 0
     lhs = operands[0].arrays[0].shape
     return 2 * instruction.arrays[0].size * math.prod(lhs[dim] for dim in contracted)
+
+
+def _attention_flops(instruction, operands, is_backward):
+    """Two products forward and five backward, of which a causal mask skips half."""
+    config = json.loads(instruction.text.partition("backend_config=")[2])
+    settings = config["cudnn_fmha_backend_config"]
+    scores = math.prod(map(int, settings["intermediate_tensor_shape"]["dimensions"]))
+    whole = 2 * scores * operands[0].arrays[0].shape[-1] * (5 if is_backward else 2)
+    return whole // 2 if "CAUSAL" in settings["mask_type"] else whole
