@@ -59,7 +59,8 @@ def _bytes(kernel, operands, inside):
     def size(instruction):
         return sum(array.nbytes for array in instruction.arrays)
 
-    total = size(kernel) + sum(map(size, operands))
+    # The type of an asynchronous fusion has its operands already.
+    total = size(kernel) + (0 if kernel.op == "fusion-start" else sum(map(size, operands)))
     for each, inputs in inside:
         if each.op in ("slice", "dynamic-slice", "gather") and inputs[0].op in _FREE:
             total -= size(inputs[0]) - size(each)

@@ -63,7 +63,7 @@ def count(compiled, devices):
 def executed_by(computations, instruction, operands):
     """Yields the instruction and those of a fusion's or an asynchronous call's body."""
     yield instruction, operands
-    if instruction.op in ("fusion", "async-start"):
+    if instruction.op in ("fusion", "fusion-start", "async-start"):
         for each, inputs, _ in _executed(computations, *instruction.callees("calls")):
             yield each, inputs
 
@@ -75,7 +75,7 @@ def _executed(computations, name, trips=1):
         if each.op == "while":
             known = int(each.find(r'"known_trip_count":\{"n":"(\d+)"'))
             yield from _executed(computations, *each.callees("body"), trips * known)
-        elif each.op in ("fusion", "call", "async-start"):
+        elif each.op in ("fusion", "fusion-start", "call", "async-start"):
             yield from _executed(computations, *each.callees("calls", "to_apply"), trips)
 
 

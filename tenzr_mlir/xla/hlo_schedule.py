@@ -63,9 +63,11 @@ def read_schedule(module: HloModule, mesh: Mesh, dots: Set[int]) -> list[Event]:
 def _work(kernel: Instruction, module: HloModule, flops: int) -> Work:
     inner = [each for name in module.callees(kernel) for each in module.computations[name]]
     is_library_call = kernel.opcode == "custom-call"
+    # The type of an asynchronous kernel repeats its operands, so its `done` says what it writes.
+    output = next((each for each in kernel.users if each.opcode == "fusion-done"), kernel)
     # A library's last result is its workspace.
-    results = kernel.results[: -1 if is_library_call and len(kernel.results) > 1 else None]
-    nbytes = sum(_nbytes(each) for each in kernel.operands) + _nbytes(kernel, len(results))
+    results = output.results[: -1 if is_library_call and len(output.results) > 1 else None]
+    nbytes = sum(_nbytes(each) for each in kernel.operands) + _nbytes(output, len(results))
     for each in inner or [kernel]:
         source = _behind_bitcasts(each.operands[0]) if each.operands else None
         if source is None or (inner and (source.opcode != "parameter" or len(source.users) > 1)):

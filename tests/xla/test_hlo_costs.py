@@ -7,6 +7,7 @@ from tenzr_mlir.xla import compilation
 from tenzr_mlir.xla.hlo_collectives import count_collectives
 from tenzr_mlir.xla.hlo_flops import count_flops
 from tenzr_mlir.xla.hlo_parser import parse_hlo
+from tenzr_mlir.xla.hlo_schedule import read_schedule
 
 
 def counted(instruction):
@@ -21,6 +22,25 @@ ENTRY %main (x: f32[4,8]) -> f32[4,8] {{
   ROOT %loop = f32[4,8] while(%angle), body=%body, backend_config={{"known_trip_count":{{"n":"3"}}}}
 }}""")
     return count_flops(module), count_collectives(module, XYZ, module)
+
+
+def test_an_asynchronous_update_moves_only_its_row():
+    module = parse_hlo("""HloModule m
+%update (stack: f32[32,8], row: f32[1,8], at: s32[]) -> f32[32,8] {
+  %stack = f32[32,8] parameter(0)
+  %row = f32[1,8] parameter(1)
+  %at = s32[] parameter(2)
+  ROOT %new = f32[32,8] dynamic-update-slice(%stack, %row, %at, %at)
+}
+ENTRY %main (s: f32[32,8], r: f32[1,8], i: s32[]) -> f32[32,8] {
+  %s = f32[32,8] parameter(0)
+  %r = f32[1,8] parameter(1)
+  %i = s32[] parameter(2)
+  %go = ((f32[32,8], f32[1,8], s32[]), f32[32,8], u32[]) fusion-start(%s, %r, %i), calls=%update
+  ROOT %done = f32[32,8] fusion-done(%go)
+}""")
+    launch, _ = read_schedule(module, XYZ, set())
+    assert launch.work.nbytes == 2 * 8 * 4 + 4
 
 
 def test_a_dot_counts_on_every_trip():
