@@ -168,7 +168,8 @@ class Llama:
         gates = jax.nn.softmax(self._constrain(x @ weights["router"].astype(BF16), DATA))
         _, best = jax.lax.top_k(jax.lax.stop_gradient(gates), 2)
         chosen = jax.nn.one_hot(best, self.experts, dtype=jnp.int32).sum(2)
-        slots = jnp.cumsum(chosen, 1) * chosen - 1
+        # Without a GPU, XLA compiles a cumsum as a loop over the tokens.
+        slots = (jnp.tri(self.length) @ chosen).astype(jnp.int32) * chosen - 1
         dispatch = self._constrain(jax.nn.one_hot(slots, capacity, dtype=BF16), DATA)
         at_experts = (DATA, None) if self.expert_parallel else (None, DATA)
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 from jax.experimental.topologies import get_topology_desc
+from jaxlib.mlir import ir
 from planner import hlo, score
 
 # The figures of xla/backends/gpu/target_config/specs/h100_sxm.txtpb.
@@ -25,6 +26,7 @@ gpu_device_info {
   block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
 }"""
 GPUS_PER_NODE = 8
+_TARGET = "call_target_name"
 
 
 class Count(NamedTuple):
@@ -43,7 +45,22 @@ def compile_for_h100s(program, sizes, flags=None):
     devices = get_topology_desc(platform="cuda", target_config=_H100, topology=topology).devices
     grid = np.array(devices[: math.prod(shape)]).reshape(shape)
     mesh = jax.sharding.Mesh(grid, tuple(sizes), (jax.sharding.AxisType.Auto,) * len(shape))
-    return score.lower_program(program, mesh).compile(flags)
+    lowered = score.lower_program(program, mesh)
+    _hide_attention(lowered.compiler_ir().operation)
+    return lowered.compile({"xla_gpu_mock_custom_calls": True, **(flags or {})})
+
+
+def _hide_attention(module):
+    """XLA would ask cuDNN on a real GPU for a workspace, but not for a call of another name."""
+
+    def rename(op):
+        if op.name == "stablehlo.custom_call" and "cudnn" in op.attributes[_TARGET].value:
+            op.attributes[_TARGET] = ir.StringAttr.get(
+                f"_{op.attributes[_TARGET].value}", op.context
+            )
+        return ir.WalkResult.ADVANCE
+
+    module.walk(rename)
 
 
 def peak(compiled):
@@ -99,7 +116,7 @@ def flops(instruction, operands):
         config = json.loads(instruction.text.partition("backend_config=")[2])
         numbers = config["gemm_backend_config"]["dot_dimension_numbers"]
         contracted = map(int, numbers["lhs_contracting_dimensions"])
-    elif target.startswith("__cudnn$fmha"):
+    elif "cudnn$fmha" in target:
         return _attention_flops(instruction, operands, "Backward" in target)
     elif target.startswith("__cudnn") or instruction.op == "convolution":
         raise ValueError(f"There is no count here for {instruction.name}.")

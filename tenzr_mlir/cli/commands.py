@@ -211,6 +211,8 @@ def auto(
     model: parameters.ModelFile,
     mesh: parameters.MeshToPlan = None,
     plan: parameters.Pinned = None,
+    args_from: parameters.ArgsFrom = None,
+    arguments_only: parameters.ArgumentsOnly = False,
     output: parameters.PlanOutput = None,
     memory_limit: parameters.MemoryLimit = None,
     compiler: parameters.Compiler = None,
@@ -223,12 +225,18 @@ def auto(
 ) -> None:
     """Find a plan. Progress goes to standard error."""
     outputs.check_plan_output(output, model)
-    devices, pinned = parsing.mesh_to_plan(mesh, plan)
+    pinned, shared = (tz.Plan.load(each) if each else None for each in (plan, args_from))
+    devices = parsing.mesh_to_plan(mesh, plan or args_from)
     machine = parsing.hardware_of(hardware, flops, bandwidth, latency)
     parsing.import_modules(imports)
     say, sizes = Terminal(stderr=True).say, parsing.parse_dims(dims)
     found = tz.autoshard(
-        model, devices, memory_limit, machine, pinned, dims=sizes, progress=say, compiler=compiler
+        *(model, devices, memory_limit, machine, pinned),
+        dims=sizes,
+        progress=say,
+        compiler=compiler,
+        arguments_only=arguments_only,
+        args_from=shared,
     )
     outputs.write_plan(found, output)
 

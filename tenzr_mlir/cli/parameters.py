@@ -139,6 +139,11 @@ WeightsPattern = Annotated[
 ]
 MeshToPlan = Annotated[str | None, _mesh("The mesh; or a number of devices, to choose its shape.")]
 Pinned = Annotated[Path | None, Option("--plan", metavar="PINNED", help="Rules to plan around.")]
+ArgsFrom = Annotated[
+    Path | None,
+    Option("--args-from", metavar="PLAN", help="Pin those of its argument rules that apply here."),
+]
+ArgumentsOnly = Annotated[bool, Option("--arguments-only", help="Find a plan with no value rules.")]
 
 # lift
 RequiredOutput = Annotated[Path, _output("OUT", _MODEL_FORMATS)]

@@ -77,8 +77,8 @@ def optional_plan(path: Path | None, sizes: str | None) -> Plan | None:
     return load_plan(path, sizes) if path else None
 
 
-def mesh_to_plan(text: str | None, path: Path | None) -> tuple[Any, Plan | None]:
-    """Returns the mesh or the device count for `tenzr auto`, and the pinned plan, if any.
+def mesh_to_plan(text: str | None, path: Path | None) -> Any:
+    """Returns the mesh or the device count for `tenzr auto`. `path` is a plan with rules to pin.
 
     An axis of the pinned plan keeps its size unless `--mesh` gives another.
     """
@@ -86,13 +86,13 @@ def mesh_to_plan(text: str | None, path: Path | None) -> tuple[Any, Plan | None]
     if text is None:
         if pinned is None:
             raise TenzrError("Give a mesh, as --mesh data=2,model=4, or devices, as --mesh 8.")
-        return pinned.mesh, pinned
+        return pinned.mesh
     if text.strip().isdecimal():
-        return parse_sizes(f"devices={text}")["devices"], pinned
+        return parse_sizes(f"devices={text}")["devices"]
     sizes = parse_sizes(text)
     if path and pinned and all(map(pinned.mesh.has_axis, sizes)):
-        return load_plan(path, text).mesh, pinned
-    return sizes, pinned
+        return load_plan(path, text).mesh
+    return sizes
 
 
 def load_plan(path: Path, sizes: str | None) -> Plan:

@@ -1,5 +1,6 @@
 """A module with the names that plans use: paths for its signature, and scopes for its values."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -22,6 +23,8 @@ from tenzr_mlir.model.tensors import Slot
 from tenzr_mlir.model.types import Shape, TensorType, tensor_type
 
 FRONTEND_ATTRIBUTES = "mhlo.frontend_attributes"
+_LIBRARIES = "einops|equinox|flax|haiku|jax|keras|optax|penzai|torch|torch_xla|torchax"
+_IN_LIBRARY = re.compile(rf"-packages[/\\]({_LIBRARIES})[/\\]")
 _OccurrenceKey = tuple[Scope, bool, str]
 
 
@@ -195,6 +198,11 @@ def traceback(site: Site) -> Iterator[tuple[str, int]]:
     """Yields the source lines that led to the op, innermost first, through its callers."""
     for each in site.callers():
         yield from source_lines(each.node.op.location)
+
+
+def is_library_file(file: str) -> bool:
+    """Returns whether the file is part of a library of layers, and not of the model itself."""
+    return bool(_IN_LIBRARY.search(file))
 
 
 def tags(site: Site) -> dict[str, str]:

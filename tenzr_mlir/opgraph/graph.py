@@ -18,7 +18,6 @@ a conditional likewise has one producer for each branch.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -30,7 +29,7 @@ from tenzr_mlir.ir.ops import attribute_value, nested_ops
 from tenzr_mlir.kernels.kernel import Kernel
 from tenzr_mlir.kernels.lookup import kernel_of
 from tenzr_mlir.model.call_graph import KERNEL_WRAPPER, Node, Site
-from tenzr_mlir.model.model import traceback
+from tenzr_mlir.model.model import is_library_file, traceback
 from tenzr_mlir.model.types import tensor_bytes
 from tenzr_mlir.opgraph.op_ids import OpPath
 from tenzr_mlir.opgraph.op_rules import TOP_K
@@ -42,9 +41,6 @@ RESHARD = "sdy.reshard"
 """What Shardy's propagation makes of a sharding constraint."""
 SHARDING_GROUP = "sdy.sharding_group"
 """Values in the same group get the same sharding. Propagation removes these ops."""
-
-_LIBRARIES = "einops|equinox|flax|haiku|jax|keras|optax|penzai|torch|torch_xla|torchax"
-_IN_LIBRARY = re.compile(rf"-packages[/\\]({_LIBRARIES})[/\\]")
 
 
 @dataclass(slots=True, eq=False)
@@ -141,7 +137,7 @@ class Op:
         """The innermost file:line that is the model's own, and not that of a library of layers."""
         innermost = ""
         for file, line in traceback(self.site) if self.site else ():
-            if not _IN_LIBRARY.search(file):
+            if not is_library_file(file):
                 return f"{file}:{line}"
             innermost = innermost or f"{file}:{line}"
         return innermost
@@ -179,6 +175,14 @@ def executions_in(loop: Loop | None) -> int:
     if loop is None:
         return 1
     return (1 if loop.trip_count is None else loop.trip_count) * executions_in(loop.parent)
+
+
+def assume_trip_counts(graph: OpGraph, trips: int) -> int:
+    """Gives each loop of unknown length so many trips. Returns how many loops those were."""
+    loops = {op.loop for op in graph.ops if op.loop and op.loop.trip_count is None}
+    for loop in loops:
+        loop.trip_count = trips
+    return len(loops)
 
 
 def is_unchanged_carry(value: Value) -> bool:

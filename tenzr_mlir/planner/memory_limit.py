@@ -14,13 +14,9 @@ from collections.abc import Callable
 from statistics import mean
 from typing import NamedTuple
 
-from tenzr_mlir.cost.memory import MemoryEstimate
-from tenzr_mlir.model.types import describe_bytes
-from tenzr_mlir.plan.plan import Plan
-from tenzr_mlir.planner.emit.plan_writer import WrittenPlan
 from tenzr_mlir.planner.mesh_planner import MeshPlanner
 from tenzr_mlir.planner.problem.problem import Choices
-from tenzr_mlir.xla.backend import CompiledModule
+from tenzr_mlir.planner.shortlist import Candidate, Footprint
 
 _MAX_COMPILES = 10
 # How far below the limit the search aims in phase 1, after one miss, after two, and so on.
@@ -37,14 +33,12 @@ _LOOSE = 1.5
 # In phase 2, a plan is worth a compile only if it takes at most this share of the best one's time.
 _WORTH_A_COMPILE = 0.995
 
-Footprint = CompiledModule | MemoryEstimate
-
 
 class Attempt(NamedTuple):
     """A plan whose memory has been counted."""
 
     choices: Choices
-    written: WrittenPlan
+    candidate: Candidate
     footprint: Footprint
 
     @property
@@ -55,15 +49,11 @@ class Attempt(NamedTuple):
 def meet_memory_limit(
     planner: MeshPlanner,
     limit: int,
-    count: Callable[[Plan], Footprint],
-    label: str,
-    progress: Callable[[str], None],
+    write: Callable[[Choices], Candidate],
+    count: Callable[[Candidate], Footprint],
 ) -> Attempt:
-    """Returns the fastest plan found within the limit or, if there is none, the smallest.
-
-    `label` is what the lines of progress call one `count`.
-    """
-    phases = _Phases(planner, limit, count, lambda line: progress(f"{label} {line}"))
+    """Returns the fastest plan found within the limit or, if there is none, the smallest."""
+    phases = _Phases(planner, limit, write, count)
     first = phases.first_fit()
     return phases.speed_up(first) if first.peak <= limit else first
 
@@ -73,11 +63,11 @@ class _Phases:
         self,
         planner: MeshPlanner,
         limit: int,
-        count: Callable[[Plan], Footprint],
-        progress: Callable[[str], None],
+        write: Callable[[Choices], Candidate],
+        count: Callable[[Candidate], Footprint],
     ) -> None:
         self._planner, self._limit = planner, limit
-        self._count, self._progress = count, progress
+        self._write, self._count = write, count
         self._attempts: dict[Choices, Attempt] = {}
 
     def first_fit(self) -> Attempt:
@@ -118,7 +108,7 @@ class _Phases:
         return attempt if self._is_better(attempt := self._attempt(choices), best) else best
 
     def _is_better(self, attempt: Attempt, best: Attempt) -> bool:
-        return attempt.peak <= self._limit and attempt.written.seconds < best.written.seconds
+        return attempt.peak <= self._limit and attempt.candidate.seconds < best.candidate.seconds
 
     def _is_worth_a_compile(self, choices: Choices, best: Attempt) -> bool:
         cost = self._planner.search.cost
@@ -127,13 +117,7 @@ class _Phases:
 
     def _attempt(self, choices: Choices) -> Attempt:
         if choices not in self._attempts:
-            written = self._planner.write_plan(choices)
-            footprint = self._count(written.plan)
-            self._attempts[choices] = Attempt(choices, written, footprint)
-            peak = footprint.memory.peak
-            self._progress(
-                f"{len(self._attempts)}: a peak of {describe_bytes(peak)}, "
-                f"{'within' if peak <= self._limit else 'over'} the limit."
-            )
-            self._planner.peak_model.learn(choices, peak, footprint.peak_buffers)
+            footprint = self._count(candidate := self._write(choices))
+            self._attempts[choices] = Attempt(choices, candidate, footprint)
+            self._planner.peak_model.learn(choices, footprint.memory.peak, footprint.peak_buffers)
         return self._attempts[choices]

@@ -1,6 +1,7 @@
 """Planning one module on one mesh. This joins the problem, the search and the plan's writer."""
 
 from collections.abc import Iterator
+from itertools import chain
 
 from tenzr_mlir.cost.compiler_model import CompilerModel
 from tenzr_mlir.cost.hardware import Hardware
@@ -9,16 +10,21 @@ from tenzr_mlir.factors.axes import all_axes, axis_names
 from tenzr_mlir.factors.sharding_rule import RULE_ATTRIBUTE
 from tenzr_mlir.ir.bindings import ir
 from tenzr_mlir.kernels.kernel import Handling
-from tenzr_mlir.opgraph.graph import Op
+from tenzr_mlir.opgraph.graph import Op, Value
 from tenzr_mlir.opgraph.specialize import Specialization
 from tenzr_mlir.plan.plan import Plan
-from tenzr_mlir.planner.emit.plan_writer import PlanWriter, WrittenPlan
+from tenzr_mlir.planner.data_arguments import with_data_as_used
+from tenzr_mlir.planner.dimensions import Dimensions
+from tenzr_mlir.planner.emit.plan_writer import PlanWriter
+from tenzr_mlir.planner.emit.sketch import Sketch
+from tenzr_mlir.planner.emit.solution import Solution
 from tenzr_mlir.planner.pinned_module import ASSUMED_TRIP_COUNT, PinnedModule
 from tenzr_mlir.planner.problem.equal_shardings import equal_shardings
 from tenzr_mlir.planner.problem.problem import Choices, Problem
 from tenzr_mlir.planner.problem.variables import assign_variables, cannot_be_split
 from tenzr_mlir.planner.solve.peak_model import PeakModel
 from tenzr_mlir.planner.solve.search import Search
+from tenzr_mlir.sharding.mesh import describe_mesh
 from tenzr_mlir.support.errors import plural, some
 
 
@@ -35,18 +41,26 @@ class MeshPlanner:
         self.pinned, self.mesh = pinned, pinned.mesh
         self._module = source = PinnedModule(module, specialization, pinned)
         machine, leaders = Machine(hardware, self.mesh), equal_shardings(source)
-        variables = assign_variables(source.graph, leaders, source.prng_keys(), bool(machine.chip))
+        self.dimensions = Dimensions(source.graph)
+        variables = assign_variables(source.graph, leaders, self._whole_dims(), bool(machine.chip))
         self.problem = Problem(source.graph, variables, machine, compiler)
-        self._compiler = compiler
+        self.writer = PlanWriter(source, self.problem, compiler)
         self.peak_model = PeakModel(self.problem, source.prepared.signature, compiler)
         self.search = Search(self.problem, self.peak_model)
 
-    def write_plan(self, choices: Choices) -> WrittenPlan:
-        return PlanWriter(self._module, self.problem, choices, self._compiler).write()
+    def solution(self, choices: Choices) -> Solution:
+        as_used = with_data_as_used(self.problem, self.dimensions, choices)
+        return Solution(self.problem, self.dimensions, self.writer, as_used)
 
-    def idle_axes(self, choices: Choices) -> list[str]:
-        """Returns the axes of more than one device along which nothing is split."""
-        mesh, used = self.mesh, axis_names(axis for each in choices for axis in all_axes(each))
+    def describe(self) -> str:
+        ops, classes = len(self.problem.graph.ops), len(self.problem.classes)
+        return f"Solving on {describe_mesh(self.mesh)}: {ops:,} ops, {classes:,} distinct choices."
+
+    def idle_axes(self, sketch: Sketch) -> list[str]:
+        """Returns the axes of more than one device that neither the sketch nor a pin has."""
+        pins = (value.sharding for op in self.problem.graph.ops for value in op.results)
+        shardings = chain(sketch.signature.values(), *sketch.constraints.values(), pins)
+        mesh, used = self.mesh, axis_names(axis for each in shardings for axis in all_axes(each))
         return [name for name in mesh.axis_names if name not in used and mesh.axis_size(name) > 1]
 
     def caveats(self) -> Iterator[str]:
@@ -58,6 +72,20 @@ class MeshPlanner:
             yield f"The flops of {some(names)} are not known, so the step time leaves them out."
         if loops := self._module.loops_of_unknown_length:
             yield f"The unknown trips of {plural(loops, 'loop')} are taken as {ASSUMED_TRIP_COUNT}."
+
+    def _whole_dims(self) -> dict[Value, frozenset[int]]:
+        """A scan would gather a stack of layers that is split by layer, all at once."""
+        graph, dimensions = self._module.graph, self.dimensions
+        whole = {
+            value: frozenset(
+                n for n, d in enumerate(dimensions.of(value)) if d in dimensions.scanned
+            )
+            for value in (*graph.arguments, *graph.results)
+            if len(value.shape) > 1
+        }
+        for key in self._module.prng_keys():
+            whole[key] = whole.get(key, frozenset()) | {len(key.shape) - 1}
+        return whole
 
 
 def _has_no_rule(op: Op) -> bool:

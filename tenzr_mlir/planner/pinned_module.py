@@ -13,7 +13,7 @@ from tenzr_mlir.ir.serialization import read_module, to_bytecode
 from tenzr_mlir.kernels.lookup import attach_rules
 from tenzr_mlir.model.call_graph import Function
 from tenzr_mlir.model.model import Model
-from tenzr_mlir.opgraph.graph import OpGraph, Value
+from tenzr_mlir.opgraph.graph import Value, assume_trip_counts
 from tenzr_mlir.opgraph.importer import import_graph
 from tenzr_mlir.opgraph.op_ids import path_of, set_path
 from tenzr_mlir.opgraph.prepare import inline_module, prepare_module
@@ -55,7 +55,7 @@ class PinnedModule:
         nodes = Function(entry_function(self._inlined.operation)).nodes
         self.sites = [prepared.sites.get(path_of(node.op.location)) for node in nodes]
         self.graph = import_graph(self._inlined.operation, pinned.mesh, prepared.sites)
-        self.loops_of_unknown_length = assume_trip_counts(self.graph)
+        self.loops_of_unknown_length = assume_trip_counts(self.graph, ASSUMED_TRIP_COUNT)
         sides = zip(prepared.signature, (self.graph.arguments, self.graph.results), strict=True)
         self.arguments, self.results = (
             {slot.number: values[slot.position] for slot in slots if slot.position is not None}
@@ -76,11 +76,3 @@ class PinnedModule:
             for slot in slots:
                 if (value := values.get(slot.number)) and len(value.shape) > len(slot.type.shape):
                     yield value
-
-
-def assume_trip_counts(graph: OpGraph) -> int:
-    """Gives each loop of unknown length the assumed trip count. Returns how many there were."""
-    loops = {op.loop for op in graph.ops if op.loop and op.loop.trip_count is None}
-    for loop in loops:
-        loop.trip_count = ASSUMED_TRIP_COUNT
-    return len(loops)

@@ -14,10 +14,8 @@ from tenzr_mlir.plan.folding import fold_all, skeleton
 from tenzr_mlir.plan.match.signature_rules import fit
 from tenzr_mlir.plan.patterns import escape
 from tenzr_mlir.plan.rules import PathRule
-from tenzr_mlir.plan.synthesize.wanted import Wanted
+from tenzr_mlir.plan.synthesize.wanted import Wanted, trimmed
 from tenzr_mlir.sharding import PartitionSpec
-from tenzr_mlir.sharding.dims import Dim
-from tenzr_mlir.sharding.spec import with_dims
 from tenzr_mlir.support.errors import TenzrError
 from tenzr_mlir.support.grouping import grouped
 
@@ -155,10 +153,6 @@ class _Tree:
 
 
 def _trimmed(slot: Slot, wanted: Wanted) -> PartitionSpec:
-    """Drops the spec's trailing replicated dimensions, so that tensors of any rank can share it."""
     if len(wanted.specs) != 1:
         raise TenzrError(f"{slot.path} takes one spec, not {len(wanted.specs)}.")
-    dims = list(fit(wanted.specs[0], slot.type.shape).dims)
-    while dims and dims[-1] == Dim():
-        dims.pop()
-    return with_dims(wanted.specs[0], dims)
+    return trimmed(fit(wanted.specs[0], slot.type.shape))

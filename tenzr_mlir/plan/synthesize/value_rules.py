@@ -5,7 +5,7 @@
 1. Values that share a scope, an op, a phase and an operand index form a *pool*: all that a rule
    with only those conditions would match. Those of a pool that want the same specs are a *subset*.
 2. Each subset gets the most readable condition that tells it from the rest of its pool: none,
-   `shape`, `result`, `consumes`, or as a last resort `nth`.
+   `shape`, `result`, `consumes`, `source`, or as a last resort `nth`.
 3. Subsets whose scopes differ only in numbers, as repeated layers do, become one draft of a rule.
 4. Drafts that differ only in operand, phase, op or one segment of the scope are merged.
 
@@ -16,9 +16,10 @@ with scope = "block_{0..1}/{q,k}" and op = "dot_general".
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from functools import cached_property
+from pathlib import PureWindowsPath
 from typing import Any, NamedTuple
 
-from tenzr_mlir.model.model import Model
+from tenzr_mlir.model.model import Model, is_library_file, traceback
 from tenzr_mlir.model.scopes import Scope
 from tenzr_mlir.model.types import Shape
 from tenzr_mlir.plan.folding import fold, fold_all, fold_siblings, is_pattern, skeleton, starred
@@ -34,17 +35,20 @@ from tenzr_mlir.support.grouping import grouped
 _PoolKey = tuple[Scope, str, str]  # a scope, an op and a phase
 
 
-def value_rules(model: Model, wanted: Mapping[Place, Wanted]) -> list[Rule]:
+def value_rules(
+    model: Model, wanted: Mapping[Place, Wanted], names_sizes: bool = True
+) -> list[Rule]:
     """Returns rules that win exactly these places, in program order. No two overlap.
 
     A place that no rule can name is refused. `Model.results` and `Model.operands`, for each of
-    `Model.sites`, give those that one can.
+    `Model.sites`, give those that one can. Without `names_sizes`, a `shape` states only a rank, so
+    that the rules outlive a change of the batch.
     """
     subsets = _subsets(model, wanted)
     if missing := len(wanted) - sum(len(subset.chosen) for subset in subsets):
         raise TenzrError(f"No rule can name {plural(missing, 'place')} of those wanted.")
     scopes = ["/".join(scope) for scope in model.scopes]
-    drafts = _across_scopes(subsets, scopes)
+    drafts = _across_scopes(subsets, scopes, names_sizes)
     drafts = _merged(drafts, "operand", indices_of)
     drafts = _merged(drafts, "phase", lambda _: "any")
     drafts = _merged(drafts, "op", lambda ops: f"{{{','.join(ops)}}}")
@@ -80,6 +84,18 @@ class _Pool:
     def readers(self) -> Counter[str]:
         return _readers(self.values)
 
+    @cached_property
+    def lines(self) -> list[list[str]]:
+        """For each value, the lines of the user's files that lead to it, innermost first."""
+        return [
+            [
+                f"{PureWindowsPath(file).name}:{line}"  # it reads both kinds of slash
+                for file, line in traceback(value.site)
+                if not is_library_file(file)
+            ]
+            for value in self.values
+        ]
+
 
 def _readers(values: Iterable[Candidate]) -> Counter[str]:
     """Counts, for each name of an argument, the values that `consumes` would match with it."""
@@ -113,15 +129,15 @@ class _Subset:
     def readers(self) -> Counter[str]:
         return _readers(self.values)
 
-    def by_type(self) -> dict[str, Any] | None:
+    def by_type(self, names_sizes: bool) -> dict[str, Any] | None:
         """Returns no condition, a `shape` or a `result`, if one of those is exact; else None."""
         if len(self.chosen) == len(self.pool.values):
             return {}
         shapes = {value.type.shape for value in self.values}
         if len(set(map(len, shapes))) == 1:
             shape = tuple(
-                sizes[0] if len(set(sizes)) == 1 and isinstance(sizes[0], int) else "*"
-                for sizes in zip(*shapes, strict=True)
+                size if names_sizes and isinstance(size, int) and {size} >= set(rest) else "*"
+                for size, *rest in zip(*shapes, strict=True)
             )
             fitting = (n for each, n in self.pool.shapes.items() if shape_fits(shape, each))
             if sum(fitting) == len(self.chosen):
@@ -141,6 +157,13 @@ class _Subset:
 
     def is_only_reader(self, name: str) -> bool:
         return self.readers[name] == self.pool.readers[name]
+
+    def by_source(self) -> dict[str, Any] | None:
+        """Returns the innermost line that leads to all these values and to no other, or None."""
+        lines, chosen = self.pool.lines, set(self.chosen)
+        shared = set.intersection(*(set(lines[index]) for index in chosen))
+        shared.difference_update(*(own for index, own in enumerate(lines) if index not in chosen))
+        return next(({"source": line} for line in lines[self.chosen[0]] if line in shared), None)
 
     def by_position(self) -> dict[str, Any]:
         return {"nth": indices_of(self.chosen, len(self.pool.values))}
@@ -194,19 +217,22 @@ def _pool_members(model: Model, places: Iterable[Place]) -> Iterator[tuple[_Pool
                 yield from ((key, value) for value in candidates(model, site, is_operand))
 
 
-def _across_scopes(subsets: list[_Subset], scopes: list[str]) -> list[_Draft]:
+def _across_scopes(subsets: list[_Subset], scopes: list[str], names_sizes: bool) -> list[_Draft]:
     """Chooses each subset's condition, and joins those whose scopes differ only in numbers."""
     drafts = []
     families = grouped(
         subsets, lambda subset: (skeleton(subset.pool.scope), *subset.options.items())
     )
     for family in families.values():
-        conditions = {subset: subset.by_type() for subset in family}
+        conditions = {subset: subset.by_type(names_sizes) for subset in family}
         unsettled = [subset for subset in family if conditions[subset] is None]
         weights = {subset: names for subset in unsettled if (names := subset.weights())}
         if consumes := _consumes(weights):
             conditions |= dict.fromkeys(weights, consumes)
-        settled = {p: p.by_position() if own is None else own for p, own in conditions.items()}
+        settled = {
+            subset: (subset.by_source() or subset.by_position()) if own is None else own
+            for subset, own in conditions.items()
+        }
         for same in grouped(family, lambda subset: (*settled[subset].items(),)).values():  # noqa: B023
             options = same[0].options | settled[same[0]]
             drafts += [_Draft(options | {"scope": s}, own) for s, own in _scopes(same, scopes)]

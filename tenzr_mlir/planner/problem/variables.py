@@ -18,7 +18,7 @@ A few light ops get a variable after all, where following would rule out a good 
 """
 
 from bisect import bisect
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cache
@@ -104,7 +104,7 @@ class Variables:
 def assign_variables(
     graph: OpGraph,
     leaders: Mapping[Value, Value],
-    prng_keys: Iterable[Value],
+    whole_dims: Mapping[Value, frozenset[int]],
     splits_stencils: bool = False,
 ) -> Variables:
     """Gives the graph its variables.
@@ -112,11 +112,11 @@ def assign_variables(
     Args:
         graph: The graph before propagation, whose shardings are pins.
         leaders: For each value that must be sharded like another, that other value.
-        prng_keys: The values whose last dimension must stay whole.
+        whole_dims: The dimensions of arguments and results that must not be split.
         splits_stencils: Whether ops with thin halos may be split. That only pays where memory-bound
             ops take time.
     """
-    builder = _Builder(graph, set(prng_keys))
+    builder = _Builder(graph, whole_dims)
     for value in (*graph.arguments, *graph.results):
         if value not in leaders:
             builder.give_variable(value, Role.SIGNATURE_SHARDING)
@@ -142,9 +142,9 @@ def cannot_be_split(op: Op) -> bool:
 
 
 class _Builder:
-    def __init__(self, graph: OpGraph, prng_keys: set[Value]) -> None:
+    def __init__(self, graph: OpGraph, whole_dims: Mapping[Value, frozenset[int]]) -> None:
         self.variables = Variables()
-        self._intern, self._prng_keys = Interner(), prng_keys
+        self._intern, self._whole_dims = Interner(), whole_dims
         self._contractions = [op.node.index for op in graph.ops if op.flops]
         self._deferred: list[tuple[Op, ShardingRule]] = []
         self._deferred_values: set[Value] = set()
@@ -154,8 +154,8 @@ class _Builder:
         if value in self.variables.shardings or not value.shape:
             return
         rule = identity_rule(value.shape)
-        if value in self._prng_keys:
-            rule = rule.updated(need_replication=frozenset([len(value.shape) - 1]))
+        if whole := self._whole_dims.get(value):
+            rule = rule.updated(need_replication=whole)
         variable = Variable(rule, role, _pins_of(value))
         self.variables.shardings[value] = Endpoint(variable, self._intern(ChosenSharding))
 

@@ -1,4 +1,4 @@
-"""How `autoshard` counts a plan's memory, and what it says when no plan fits."""
+"""How `autoshard` counts a plan's time and memory, and what it says when no plan fits."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,7 +16,8 @@ from tenzr_mlir.model.types import describe_bytes
 from tenzr_mlir.opgraph.prepare import PreparedModule, prepare_module
 from tenzr_mlir.opgraph.specialize import Specialization
 from tenzr_mlir.plan.plan import Plan
-from tenzr_mlir.planner.memory_limit import Attempt, Footprint
+from tenzr_mlir.planner.pinned_module import ASSUMED_TRIP_COUNT
+from tenzr_mlir.planner.shortlist import Footprint, Score
 from tenzr_mlir.support.errors import TenzrError, located
 from tenzr_mlir.xla.backend import Backend, CompiledModule
 from tenzr_mlir.xla.gpu import INSTALL_COMMAND, has_cuda_plugin
@@ -24,12 +25,16 @@ from tenzr_mlir.xla.platforms import compile_best_branch, compiler_model
 
 
 @dataclass(frozen=True)
-class MemoryCounter:
+class PlanScorer:
     artifact: Artifact
     specialization: Specialization
     hardware: Hardware
     backend: Backend | None
     """Without one, the estimate counts."""
+
+    @property
+    def compiles(self) -> bool:
+        return self.backend is not None
 
     @property
     def method(self) -> str:
@@ -43,8 +48,7 @@ class MemoryCounter:
     def count(self, plan: Plan) -> Footprint:
         """Returns the memory that `explain` would report for the plan."""
         if (backend := self.backend) is None:
-            model = compiler_model(self.hardware, None)
-            return estimate_module(self._prepare(plan, self.specialization), model).footprint
+            return self.estimate(plan).footprint
 
         def compile(branch: int) -> CompiledModule:
             prepared = self._prepare(plan, self.specialization._replace(platform_index=branch))
@@ -59,17 +63,19 @@ class MemoryCounter:
         platform = platform_of(self.hardware)
         return compile_best_branch(compile, self.artifact.platforms, platform, backend)
 
-    def step_seconds(self, plan: Plan) -> float:
-        """Returns the step time that `explain` would estimate for the plan."""
+    def estimate(self, plan: Plan) -> Score:
+        """Returns what `explain` would estimate for the plan."""
         prepared = self._prepare(plan, self.specialization)
-        estimated = estimate_module(prepared, compiler_model(self.hardware, None))
-        return step_time(Machine(self.hardware, plan.mesh), estimated.graph, estimated.costs).total
+        model = compiler_model(self.hardware, None)
+        estimated = estimate_module(prepared, model, ASSUMED_TRIP_COUNT)
+        time = step_time(Machine(self.hardware, plan.mesh), estimated.graph, estimated.costs)
+        return Score(time.total, estimated.footprint)
 
-    def refusal(self, smallest: Attempt, limit: int, pinned: Plan) -> TenzrError:
+    def refusal(self, smallest: Plan, footprint: Footprint, limit: int, pinned: Plan) -> TenzrError:
         """Returns the error for a limit that even the smallest plan found exceeds."""
-        prepared = self._prepare(smallest.written.plan, self.specialization)
+        prepared, peak = self._prepare(smallest, self.specialization), footprint.memory.peak
         estimated = estimate_module(prepared, compiler_model(self.hardware, self.backend))
-        compiled = smallest.footprint if isinstance(smallest.footprint, CompiledModule) else None
+        compiled = footprint if isinstance(footprint, CompiledModule) else None
         machine = Machine(self.hardware, prepared.mesh)
         report = build_explanation(estimated, "", None, machine, limit, compiled)
         advice = [
@@ -80,8 +86,8 @@ class MemoryCounter:
             advice.append("Use more devices.")
         lines = (
             f"No plan was found within the memory limit of {describe_bytes(limit)} ({limit:,} "
-            f"bytes). The least that one needs is {describe_bytes(smallest.peak)} "
-            f"({smallest.peak:,} bytes), as counted by {self.method}.",
+            f"bytes). The least that one needs is {describe_bytes(peak)} "
+            f"({peak:,} bytes), as counted by {self.method}.",
             "With that plan, each device holds:",
             *(f"  {line}" for line in memory_contents(report)),
             "What would help:",

@@ -1,0 +1,237 @@
+"""Deciding which plans to write and score, and settling on one that fits.
+
+A score takes as long as `explain`, so not every plan gets one:
+
+1. The simple plans that split the batch over all devices always do.
+2. Those with a model axis do if the solver itself leaves an axis off the batch. What that axis
+   splits is settled first, under FSDP, and then what the data axes split.
+3. The solver's choices do in their short form. Finding all their constraints takes ten scores more,
+   which a large model gets only if the solver promises much more than those before.
+
+The plan that `choose` takes is then counted against the memory limit. If it misses, or if the limit
+holds the solver back, `memory_limit` searches on.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from itertools import product
+from typing import NamedTuple, Protocol
+
+from tenzr_mlir.factors.axes import axis_names
+from tenzr_mlir.model.types import describe_bytes
+from tenzr_mlir.plan.plan import Plan
+from tenzr_mlir.planner.data_arguments import usual_axes
+from tenzr_mlir.planner.emit.sketch import Sketch
+from tenzr_mlir.planner.memory_limit import meet_memory_limit
+from tenzr_mlir.planner.mesh_planner import MeshPlanner
+from tenzr_mlir.planner.problem.problem import Choices
+from tenzr_mlir.planner.shortlist import Candidate, Footprint, Score, choose
+from tenzr_mlir.planner.simple_plans import SimplePlan, Split, State, sketch_of
+
+SEARCHED, SEARCHED_SHORT = "searched", "searched, short"
+# A later mesh, which has more axes, is taken only if it is faster by this factor.
+_CLEARLY_FASTER = 1.005
+_LARGE_OPS = 5_000
+_MUCH_FASTER = 1.05
+# A plan is still worth a compile if the estimate puts it at so many times the limit.
+_ESTIMATE_SLACK = 1.1
+_MAX_MISSES = 3  # how many plans of the shortlist may turn out to be over the limit
+_PRUNING_LOSS = 1.001  # in time and in memory, for leaving constraints out
+# With constraints, it matters little along which dimension FSDP splits.
+_STATES = [state for state in State if state is not State.FSDP_BY_WIDTH]
+
+
+class Scorer(Protocol):
+    @property
+    def compiles(self) -> bool:
+        """Whether `count` asks a compiler."""
+
+    def estimate(self, plan: Plan) -> Score: ...
+
+    def count(self, plan: Plan) -> Footprint: ...
+
+
+class Selected(NamedTuple):
+    chosen: Candidate
+    footprint: Footprint | None
+    """Its memory, if there is a limit. It is over that only if no plan was found within."""
+    shortlist: list[Candidate]
+    over_limit: set[Plan]
+
+
+class Selection:
+    def __init__(
+        self,
+        planners: Sequence[MeshPlanner],
+        scorer: Scorer,
+        limit: int | None,
+        progress: Callable[[str], None],
+    ) -> None:
+        """`planners` has one for each mesh to try, the simplest first."""
+        self._planners, self._scorer, self._limit = planners, scorer, limit
+        self._progress, self.estimate = progress, cache(scorer.estimate)
+        self._shortlist: dict[Plan, Candidate] = {}
+        self._counted: dict[Plan, Footprint] = {}
+
+    def with_constraints(self) -> Selected:
+        planner, choices = self._solve()
+        self._progress("Scoring the simple plans.")
+        self._add_batch_splits()
+        if model_axes := self._axes_off_the_batch(planner, choices):
+            self._add_hybrids(planner, model_axes)
+        solution = planner.solution(choices)
+        self._add(self._scored(SEARCHED_SHORT, planner, solution.short))
+        if len(planner.problem.graph.ops) < _LARGE_OPS or self._is_far_from(
+            solution.intended_seconds
+        ):
+            self._progress("Finding the constraints that propagation needs.")
+            self._add(self._searched(planner, choices))
+        if self._limit is None or (choices == planner.search.fastest and self._best_fits()):
+            return self._settle()
+        write = cache(lambda each: self._searched(planner, each))
+        found = meet_memory_limit(planner, self._limit, write, self._count)
+        self._add(found.candidate)
+        self._add(self._scored(SEARCHED_SHORT, planner, planner.solution(found.choices).short))
+        return self._settle()
+
+    def without_constraints(self) -> Selected:
+        """Propagation then decides all else, and no cost of the solver's foresees how it will."""
+        planner, choices = self._solve()
+        self._progress("Scoring the simple plans.")
+        for own, plan in self._all_simple_plans():
+            if sketch := sketch_of(plan, own.problem, own.dimensions):
+                self._add(self._scored(plan.name, own, sketch.arguments_only(), is_simple=True))
+        self._add(self._scored(SEARCHED, planner, planner.solution(choices).short.arguments_only()))
+        return self._settle()
+
+    def _solve(self) -> tuple[MeshPlanner, Choices]:
+        def solved(planner: MeshPlanner) -> tuple[float, MeshPlanner, Choices]:
+            search, limit = planner.search, self._limit
+            self._progress(planner.describe())
+            choices = search.fastest if limit is None else search.within(limit)
+            return search.cost(choices, limit), planner, choices
+
+        best, *others = map(solved, self._planners)
+        for other in others:
+            best = other if other[0] * _CLEARLY_FASTER < best[0] else best
+        return best[1:]
+
+    def _add_batch_splits(self) -> None:
+        planner = self._planners[0]
+        for state in _STATES:
+            self._add_simple(planner, SimplePlan(tuple(planner.mesh.axis_names), state))
+
+    def _axes_off_the_batch(self, planner: MeshPlanner, choices: Choices) -> tuple[str, ...]:
+        dimensions = planner.dimensions
+        if dimensions.batch is None:
+            return ()
+        usual = usual_axes(planner.problem, dimensions, choices)
+        on_batch = axis_names(usual.get(dimensions.batch, ()))
+        return tuple(name for name in planner.mesh.axis_names if name not in on_batch)
+
+    def _add_hybrids(self, planner: MeshPlanner, model_axes: tuple[str, ...]) -> None:
+        data_axes = tuple(name for name in planner.mesh.axis_names if name not in model_axes)
+        plans = [SimplePlan(data_axes, State.FSDP, model_axes, split) for split in Split]
+        seconds = {
+            plan: each.seconds for plan in plans if (each := self._add_simple(planner, plan))
+        }
+        for state in _STATES if seconds else ():
+            self._add_simple(planner, min(seconds, key=seconds.__getitem__)._replace(state=state))
+
+    def _all_simple_plans(self) -> Iterable[tuple[MeshPlanner, SimplePlan]]:
+        """Of several meshes, the first has a single axis, and the others a model axis last."""
+        for planner in self._planners:
+            names = tuple(planner.mesh.axis_names)
+            is_first = planner is self._planners[0]
+            choices = [(), *((name,) for name in names), names] if is_first else [names[-1:]]
+            for model_axes, state in product(dict.fromkeys(choices), State):
+                data_axes = tuple(name for name in names if name not in model_axes)
+                for split in (Split.TENSOR, Split.SEQUENCE) if model_axes else (None,):
+                    yield planner, SimplePlan(data_axes, state, model_axes, split)
+
+    def _add_simple(self, planner: MeshPlanner, plan: SimplePlan) -> Candidate | None:
+        if (sketch := sketch_of(plan, planner.problem, planner.dimensions)) is None:
+            return None
+        return self._add(self._scored(plan.name, planner, sketch, is_simple=True))
+
+    def _searched(self, planner: MeshPlanner, choices: Choices) -> Candidate:
+        return self._scored(SEARCHED, planner, planner.solution(choices).full)
+
+    def _scored(
+        self, name: str, planner: MeshPlanner, sketch: Sketch, is_simple: bool = False
+    ) -> Candidate:
+        seconds, footprint = self.estimate(plan := planner.writer.write(sketch))
+        return Candidate(name, is_simple, plan, seconds, footprint.memory.peak, planner, sketch)
+
+    def _add(self, candidate: Candidate) -> Candidate:
+        return self._shortlist.setdefault(candidate.plan, candidate)
+
+    def _is_far_from(self, intended_seconds: float) -> bool:
+        """The solver adds up costs and replays nothing, so the best plan is counted so too."""
+        if not (fitting := self._may_fit()):
+            return True
+        best = min(fitting, key=lambda each: each.seconds)
+        trial = best.planner.writer.run_trial(best.sketch.signature, best.sketch.constraints)
+        return trial.seconds > intended_seconds * _MUCH_FASTER
+
+    def _settle(self) -> Selected:
+        while self._may_fit() and not self._best_fits():
+            pass
+        if fitting := self._may_fit():
+            chosen = choose(fitting)
+        else:
+            self._count(min(self._shortlist.values(), key=self._peak))
+            counted = (each for each in self._shortlist.values() if each.plan in self._counted)
+            chosen = min(counted, key=self._peak)
+        over = {plan for plan, each in self._shortlist.items() if self._is_over(self._peak(each))}
+        return Selected(chosen, self._counted.get(chosen.plan), [*self._shortlist.values()], over)
+
+    def _best_fits(self) -> bool:
+        """Takes from the best plan the constraints that it does not need, and counts it."""
+        if not (fitting := self._may_fit()):
+            return False
+        best = choose(fitting)
+        if best.plan not in self._counted and (pruned := self._pruned(best)) is not best:
+            rows = (pruned if each is best else each for each in self._shortlist.values())
+            self._shortlist = {each.plan: each for each in rows}
+            return self._best_fits()
+        return self._limit is None or not self._is_over(self._count(best).memory.peak)
+
+    def _pruned(self, candidate: Candidate) -> Candidate:
+        for sketch in (candidate.sketch.arguments_only(), candidate.sketch.forward_only()):
+            planner, is_simple = candidate.planner, candidate.is_simple
+            if len(planner.writer.write(sketch).values) < len(candidate.plan.values):
+                pruned = self._scored(candidate.name, planner, sketch, is_simple)
+                is_as_fast = pruned.seconds <= candidate.seconds * _PRUNING_LOSS
+                if is_as_fast and pruned.peak <= candidate.peak * _PRUNING_LOSS:
+                    return pruned
+        return candidate
+
+    def _may_fit(self) -> list[Candidate]:
+        """Returns the plans that are known to fit, and those that are still worth a count."""
+        counted = [each for each in self._shortlist.values() if each.plan in self._counted]
+        misses = sum(self._is_over(self._peak(each)) for each in counted)
+        slack = _ESTIMATE_SLACK if self._scorer.compiles else 1
+        return [
+            each
+            for each in (counted if misses >= _MAX_MISSES else self._shortlist.values())
+            if not self._is_over(self._peak(each) / (1 if each.plan in self._counted else slack))
+        ]
+
+    def _count(self, candidate: Candidate) -> Footprint:
+        if (plan := candidate.plan) not in self._counted:
+            compiles = self._scorer.compiles
+            footprint = self._scorer.count(plan) if compiles else self.estimate(plan).footprint
+            self._counted[plan], peak = footprint, footprint.memory.peak
+            self._progress(
+                f"{'Compile' if compiles else 'Estimate'} {len(self._counted)}: a peak of "
+                f"{describe_bytes(peak)}, {'over' if self._is_over(peak) else 'within'} the limit."
+            )
+        return self._counted[plan]
+
+    def _peak(self, candidate: Candidate) -> int:
+        footprint = self._counted.get(candidate.plan)
+        return candidate.peak if footprint is None else footprint.memory.peak
+
+    def _is_over(self, peak: float) -> bool:
+        return self._limit is not None and peak > self._limit
