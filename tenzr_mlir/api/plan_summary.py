@@ -58,8 +58,8 @@ def comment_lines(
     if alone is not None:
         ratio = f", {alone.seconds / chosen.seconds:.2f} times as long" if chosen.seconds else ""
         yield (
-            f"With its arguments alone, a step would take {describe_seconds(alone.seconds)}{ratio}, "
-            f"and about {describe_bytes(alone.footprint.memory.peak)} a device."
+            f"With its arguments alone, a step would take {describe_seconds(alone.seconds)}"
+            f"{ratio}, and about {describe_bytes(alone.footprint.memory.peak)} a device."
         )
     if idle := describe_idle_axes(chosen):
         yield idle

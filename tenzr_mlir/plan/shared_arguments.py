@@ -31,9 +31,8 @@ def with_arguments_from(other: Plan, pinned: Plan, signature: Signature) -> tupl
             placer.settle()
             plan = extended
         except TenzrError as misfit:
-            notes.append(
-                f"A shared rule does not fit, and is left out: {str(misfit).splitlines()[0]}"
-            )
+            cause = str(misfit).splitlines()[0]
+            notes.append(f"A shared rule does not fit, and is left out: {cause}")
     if len(plan.args) == len(pinned.args):
         with located(file_of(other)):
             raise TenzrError(

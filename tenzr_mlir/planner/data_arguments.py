@@ -11,9 +11,7 @@ from tenzr_mlir.factors.op_strategy import merge_proposals
 from tenzr_mlir.planner.dimensions import Dimension, Dimensions
 from tenzr_mlir.planner.problem.problem import Choices, Problem
 
-_OFTEN = (
-    1 / 5
-)  # of the flops. Experts have most of them, but split the batch only on the way there.
+_OFTEN = 1 / 10  # of the flops. Experts have most of them, and do not split the batch.
 _SMALL = 1 / 8  # of the largest activation. For a larger argument, the solver's reasons count.
 
 

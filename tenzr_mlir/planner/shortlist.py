@@ -15,7 +15,7 @@ AS_GOOD = 1.02
 REVIEWABLE_LINES = 60
 WORTH_LENGTH = 1.1
 """A longer plan of the solver's counts only if it is faster than all others by this factor. The
-solver finds the errors of the model of time along with real gains, so a small lead is seldom real."""
+solver finds the errors of the model of time along with real gains, so a small lead is in doubt."""
 _SAME_TIME = 1.0001
 _HEADINGS = 5  # the lines of the version, the policy, [mesh], [args] and [results]
 

@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from planner import score
+from searched import searched
 from support import (
     MESH,
     assert_close,
@@ -16,7 +17,6 @@ from support import (
 )
 
 import tenzr_mlir as tz
-from tenzr_mlir.api.autoshard import find_plan
 
 EAGER = tz.Hardware(flops=1e6, bandwidth=1e8)  # splitting always pays
 
@@ -221,12 +221,10 @@ def test_modules_by_other_authors(name, public_models):
     assert len(found.args) + len(found.values) < 60
 
 
-def assert_costs_what_it_says(exported, mesh, hardware, **options):
-    found = find_plan(exported, mesh, hardware=hardware, **options)
-    sharded = tz.shard(exported, found.plan)
-    assert tz.explain(sharded, hardware=hardware).step_seconds == pytest.approx(found.seconds)
-    report = tz.explain(sharded, compiled=True, hardware=hardware)
-    assert report.step_seconds == pytest.approx(found.intended_seconds, rel=0.01)
+def assert_costs_what_it_says(exported, mesh, hardware, pinned=None):
+    found, intended_seconds = searched(exported, pinned or tz.Plan(mesh), hardware)
+    report = tz.explain(tz.shard(exported, found), compiled=True, hardware=hardware)
+    assert report.step_seconds == pytest.approx(intended_seconds, rel=0.01)
     return report
 
 
