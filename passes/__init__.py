@@ -9,6 +9,7 @@ from tenzr_mlir.passes.guard_xla_faults import GuardXlaFaults
 from tenzr_mlir.passes.import_gspmd import ImportGspmd
 from tenzr_mlir.passes.inject_constraints import InjectConstraints
 from tenzr_mlir.passes.lift_constants import LiftConstants
+from tenzr_mlir.passes.microbatch import Microbatch
 from tenzr_mlir.passes.normalize import Normalize
 from tenzr_mlir.passes.shard import Shard
 from tenzr_mlir.passes.split_kernels import SplitKernels
@@ -22,6 +23,7 @@ __all__ = [
     "ImportGspmd",
     "InjectConstraints",
     "LiftConstants",
+    "Microbatch",
     "Normalize",
     "Pass",
     "Shard",

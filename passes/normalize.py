@@ -35,6 +35,7 @@ from tenzr_mlir.model.shardings import (
 from tenzr_mlir.model.signature import WRAPPED_MAIN
 from tenzr_mlir.passes.base import Pass
 from tenzr_mlir.passes.import_gspmd import import_gspmd
+from tenzr_mlir.passes.microbatching.merge import merge_microbatches
 from tenzr_mlir.passes.utils.check_shardings import check_shardings
 from tenzr_mlir.passes.utils.collectives import require_whole_program
 from tenzr_mlir.passes.utils.kernel_wrapper import unwrap_kernels
@@ -71,8 +72,10 @@ class Normalize(Pass):
         normalize(module, as_mesh(self.axes), replace=self.existing == "replace")
 
 
-def normalize(module: ir.Operation, mesh: Mesh, replace: bool) -> OpIndex:
+def normalize(module: ir.Operation, mesh: Mesh, replace: bool, merge: bool = False) -> OpIndex:
     """Leaves only shardings that are on `mesh`. With `replace`, removes all that it can.
+
+    With `merge`, a loop over microbatches is taken away too.
 
     Returns:
         An index of the rewritten module, which spares the caller another walk.
@@ -83,6 +86,8 @@ def normalize(module: ir.Operation, mesh: Mesh, replace: bool) -> OpIndex:
     import_gspmd(module, mesh, replace, op_index)
     remove_guards(op_index)
     unwrap_kernels(op_index)
+    if merge:
+        merge_microbatches(op_index)
     annotated = _annotated_ops(op_index)
     meshes = Meshes(module)
 

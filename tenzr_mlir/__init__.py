@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from tenzr_mlir.model.model import Value
     from tenzr_mlir.model.tensors import Tensor
     from tenzr_mlir.plan.kernel_rule import KernelRule
+    from tenzr_mlir.plan.microbatches import Microbatches
     from tenzr_mlir.plan.plan import Plan
     from tenzr_mlir.plan.resolution import Constraint, Placement, Resolution, RuleMatch
     from tenzr_mlir.plan.rules import PathRule, Rule
@@ -68,6 +69,7 @@ __all__ = [
     "KernelRule",
     "Memory",
     "Mesh",
+    "Microbatches",
     "NamedSharding",
     "P",
     "PartitionSpec",

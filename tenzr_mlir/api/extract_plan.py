@@ -9,8 +9,10 @@ from tenzr_mlir.kernels.targets import CUSTOM_CALL
 from tenzr_mlir.model.guards import remove_guards
 from tenzr_mlir.model.model import Model
 from tenzr_mlir.passes.import_gspmd import import_gspmd
+from tenzr_mlir.passes.microbatching.merge import merge_microbatches
 from tenzr_mlir.passes.utils.kernel_wrapper import unwrap_kernels
 from tenzr_mlir.plan.kernel_rule import declared_rules
+from tenzr_mlir.plan.microbatches import recorded_microbatches
 from tenzr_mlir.plan.plan import Plan, revised
 from tenzr_mlir.plan.synthesize.read_back import read_back
 from tenzr_mlir.support.errors import located
@@ -35,5 +37,10 @@ def extract_plan(source: Any) -> Plan:
         op_index = OpIndex(module.operation)
         remove_guards(op_index)
         unwrap_kernels(op_index)
+        microbatches = recorded_microbatches(module.operation)
+        merge_microbatches(op_index)
         plan = read_back(Model(module.operation, artifact.export_signature, op_index=op_index))
-        return revised(plan, kernels=plan.kernels or declared_rules(op_index.of_kind(CUSTOM_CALL)))
+        if microbatches is None and plan.microbatches and plan.microbatches.count == 1:
+            microbatches = plan.microbatches  # it leaves no loop
+        kernels = plan.kernels or declared_rules(op_index.of_kind(CUSTOM_CALL))
+        return revised(plan, kernels=kernels, microbatches=microbatches)

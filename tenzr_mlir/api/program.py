@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any
 from tenzr_mlir.api.artifact import Artifact
 from tenzr_mlir.ir import serialization
 from tenzr_mlir.ir.bindings import ir
+from tenzr_mlir.ir.op_index import OpIndex
 from tenzr_mlir.model.model import Model, Value
 from tenzr_mlir.model.portable import portable_bytes
 from tenzr_mlir.model.tensors import Tensor
 from tenzr_mlir.passes.export_gspmd import export_gspmd
 from tenzr_mlir.passes.import_gspmd import import_gspmd
+from tenzr_mlir.passes.microbatching.merge import merge_microbatches
 from tenzr_mlir.plan.resolution import Resolution
 from tenzr_mlir.sharding.mesh import Mesh, as_mesh, describe_mesh
 from tenzr_mlir.support.errors import TenzrError, located, plural, warn
@@ -49,9 +51,10 @@ class Program:
 
     @cached_property
     def values(self) -> tuple[Value, ...]:
-        """Every value inside the module, once for each call site."""
+        """Every value inside the module, once for each call site, as rules see it."""
         module = self.to_module()
         with located(self._artifact.name), collector_paused():
+            merge_microbatches(OpIndex(module.operation))
             return tuple(Model(module.operation, self._artifact.export_signature).values())
 
     @property

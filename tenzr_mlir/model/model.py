@@ -16,6 +16,7 @@ from tenzr_mlir.model.call_graph import CALL, KERNEL_WRAPPER, Frame, Graph, Node
 from tenzr_mlir.model.dataflow import arguments_read, shape_computations
 from tenzr_mlir.model.export_signature import ExportSignature
 from tenzr_mlir.model.guards import GUARD
+from tenzr_mlir.model.microbatch_records import LOOP_OP
 from tenzr_mlir.model.scopes import Scope, Stack, Stage
 from tenzr_mlir.model.signature import read_signature
 from tenzr_mlir.model.tensors import Slot
@@ -149,8 +150,8 @@ class Model:
 
     def _tensors(self, site: Site, values: Any) -> Iterator[tuple[int, TensorType]]:
         own = site.node.op.attributes
-        if GUARD in own or KERNEL_WRAPPER in own:  # it is gone by the time that rules are matched
-            return
+        if GUARD in own or KERNEL_WRAPPER in own or LOOP_OP in own:
+            return  # it is gone by the time that rules are matched
         # A constraint on a shape computation would stop JAX from refining the shapes.
         sizes = self._shape_values(site.frame)
         for index in range(len(values)):

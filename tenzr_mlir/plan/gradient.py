@@ -16,7 +16,8 @@ def vjp_plan(plan: Plan, arguments: Specs = (), results: Specs = ()) -> Plan:
     A VJP takes the primal's arguments and then a cotangent for each result. It returns a cotangent
     for each argument. Each cotangent is sharded as its primal is.
 
-    Value rules carry over as optional, since their counts were checked in the primal.
+    Value rules carry over as optional, since their counts were checked in the primal. The VJP is
+    made from the unsplit source, and runs on the whole batch.
     """
     return revised(
         plan,
@@ -24,6 +25,7 @@ def vjp_plan(plan: Plan, arguments: Specs = (), results: Specs = ()) -> Plan:
         results=_by_position(arguments),
         values=[_carried_over(rule) for rule in plan.values],
         kernels=[replace(rule, optional=True) for rule in plan.kernels],
+        microbatches=None,
         unmatched="open",
     )
 

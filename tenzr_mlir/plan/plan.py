@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from tenzr_mlir.plan import toml
 from tenzr_mlir.plan.kernel_rule import KernelRule, kernel_table
 from tenzr_mlir.plan.labels import kernel_rule_label, path_rule_label, value_rule_label
+from tenzr_mlir.plan.microbatches import Microbatches, as_microbatches, microbatches_table
 from tenzr_mlir.plan.patterns import pattern, wildcard_sources
 from tenzr_mlir.plan.rules import (
     PathRule,
@@ -58,6 +59,7 @@ class Plan:
         results: The same for results.
         values: Rules for values inside the module.
         kernels: How custom calls may be split and what they cost, as KernelRules or dicts.
+        microbatches: To run the batch in parts: Microbatches, or a dict of `count` and `args`.
         axes: Logical names that specs may use, each for an axis, several axes or None.
         unmatched: For arguments no rule names: "open", "replicate", "propagate" or "error".
         existing: For shardings already in the module: "keep" or "replace".
@@ -73,6 +75,7 @@ class Plan:
     results: Mapping[str, PathRule]
     values: tuple[Rule, ...]
     kernels: tuple[KernelRule, ...]
+    microbatches: Microbatches | None
     axes: Mapping[str, tuple[Axis, ...]]
     unmatched: str
     existing: str
@@ -93,6 +96,7 @@ class Plan:
         indivisible: str = "error",
         comment: str | None = None,
         kernels: Iterable[KernelRule | Mapping[str, Any]] = (),
+        microbatches: Microbatches | Mapping[str, Any] | None = None,
     ) -> None:
         state = vars(self)  # __setattr__ refuses every assignment
         state["_file"] = None
@@ -105,6 +109,7 @@ class Plan:
         state["values"] = tuple(self._value_rule(number, rule) for number, rule in rules)
         tables = enumerate(as_list(kernels, "kernels"), start=1)
         state["kernels"] = tuple(_kernel_rule(number, table) for number, table in tables)
+        state["microbatches"] = as_microbatches(microbatches)
         chosen = {"unmatched": unmatched, "existing": existing, "indivisible": indivisible}
         state.update({name: one_of(name, chosen[name], POLICIES[name]) for name in POLICIES})
 
@@ -148,9 +153,10 @@ class Plan:
             TOML, in which control characters are escaped. Equal plans give equal text.
         """
         policies = {name: getattr(self, name) for name in POLICIES}
+        version = toml.KERNELS_VERSION if self.kernels else toml.FIRST_VERSION
         return toml.render(
             {
-                "version": toml.KERNELS_VERSION if self.kernels else toml.FIRST_VERSION,
+                "version": toml.MICROBATCHES_VERSION if self.microbatches else version,
                 "comment": self.comment,
                 "device_ids": custom_order(self.mesh),
                 **{name: value for name, value in policies.items() if value != POLICIES[name][0]},
@@ -158,6 +164,7 @@ class Plan:
             tables={
                 "mesh": axis_sizes(self.mesh),
                 "axes": {name: plain_dims(PartitionSpec(to))[0] for name, to in self.axes.items()},
+                "microbatches": microbatches_table(self.microbatches),
                 "args": {key: _entry(rule) for key, rule in self.args.items()},
                 "results": {key: _entry(rule) for key, rule in self.results.items()},
             },

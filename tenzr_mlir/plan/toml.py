@@ -17,7 +17,8 @@ from tenzr_mlir.sharding.mesh import as_mesh
 from tenzr_mlir.support.errors import TenzrError, located, quote, suggest
 
 FIRST_VERSION = 1
-KERNELS_VERSION = VERSION = 2
+KERNELS_VERSION = 2
+MICROBATCHES_VERSION = VERSION = 3
 """A plan is written in the oldest version that can hold it, so that older releases read it."""
 MAX_BYTES = 2**24  # far above any real plan; it stops a model that is passed as one
 # The Unicode categories that are written as escapes, because they can drive a terminal or make a
@@ -25,7 +26,7 @@ MAX_BYTES = 2**24  # far above any real plan; it stops a model that is passed as
 # overrides, and the line and paragraph separators.
 _INVISIBLE = ("Cc", "Cf", "Zl", "Zp")
 _RULE_KINDS = ("spec", "like", "largest")
-_TABLES = ("mesh", "axes", "args", "results", "values", "kernels")
+_TABLES = ("mesh", "axes", "args", "results", "values", "kernels", "microbatches")
 
 
 def decode(data: bytes) -> str:
@@ -49,6 +50,11 @@ def parse(text: str, policies: Collection[str]) -> dict[str, Any]:
             "A later version needs a later tenzr-mlir."
         )
     _check_placement(document, settings)
+    if "microbatches" in document and version < MICROBATCHES_VERSION:
+        raise TenzrError(
+            f"A plan of version = {version} has no [microbatches]. "
+            f"Write version = {MICROBATCHES_VERSION}, or leave the version out."
+        )
     document["mesh"] = _mesh(document.get("mesh"), document.pop("device_ids", None))
     for table in ("args", "results"):
         if isinstance(document.get(table), dict):

@@ -1,0 +1,118 @@
+"""Guessing which arguments hold the batch, for a model whose user has not said.
+
+Names say little, and shapes do not tell a batch of 512 from a width of 512. So the likeliest
+arguments are tried, and the one whose rows reach the most of the step is taken. Another joins it if
+the step reads it by the same rows: labels meet the rows of the logits, and a bias does not.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tenzr_mlir.ir.bindings import ir
+from tenzr_mlir.ir.op_index import OpIndex
+from tenzr_mlir.ir.serialization import copy_module
+from tenzr_mlir.model.tensors import Signature, Slot
+from tenzr_mlir.passes.microbatching.batch_flow import follow_batch
+from tenzr_mlir.passes.microbatching.flatten_calls import flat_step
+from tenzr_mlir.passes.microbatching.labels import Rows
+from tenzr_mlir.passes.microbatching.merge import merge_microbatches
+from tenzr_mlir.passes.microbatching.op_tree import Value, step_arguments
+from tenzr_mlir.plan.patterns import escape
+from tenzr_mlir.support.errors import TenzrError
+
+_MOST_TRIED = 12  # each takes a walk of the step
+
+
+class BatchArguments(NamedTuple):
+    pattern: str
+    """For the `args` of a [microbatches] table."""
+    size: int
+    """Their first dimension. The counts to try are its divisors."""
+
+
+class _Trial(NamedTuple):
+    rows: set[Value]
+    """The values that depend on the arguments, and have their rows."""
+    sliced: set[Value]
+    """The other values that are read by rows."""
+
+
+def infer_batch_arguments(module: ir.Operation, signature: Signature) -> BatchArguments:
+    """Returns the arguments along whose first dimension the step can be split.
+
+    The module is not changed. They are tried with the smallest count that divides them.
+
+    Raises:
+        TenzrError: There are none. The message is the refusal for the likeliest argument.
+    """
+    copy = copy_module(module)
+    merge_microbatches(OpIndex(copy.operation))
+    step = flat_step(copy.operation)
+    refusals: list[TenzrError] = []
+
+    def trial(slots: Sequence[Slot]) -> _Trial | None:
+        batch, size = step_arguments(copy.operation, step, slots), _size(slots[0])
+        count = next((n for n in range(2, math.isqrt(size) + 1) if size % n == 0), size)
+        try:
+            found = follow_batch(step, batch, count)
+        except TenzrError as refusal:
+            refusals.append(refusal)
+            return None
+        rows = {*batch, *(v for v, label in found.labels.items() if isinstance(label, Rows))}
+        read = {use.value for use, label in found.wanted.items() if isinstance(label, Rows)}
+        return _Trial(rows, read - rows) if read else None
+
+    data, state = _candidates(signature)
+    tried = {slot: each for slot in data[:_MOST_TRIED] if (each := trial([slot]))}
+    if not tried:
+        raise refusals[0] if refusals else TenzrError("No argument looks like a batch.")
+    first = max(tried, key=lambda slot: sum(math.prod(each.shape) for each in tried[slot].rows))
+    chosen, found = [first], tried[first]
+    alike = [each for each in data + state if each is not first and _size(each) == _size(first)]
+    for slot in alike[:_MOST_TRIED]:
+        if (joined := trial([*chosen, slot])) and not joined.rows.isdisjoint(found.sliced):
+            chosen, found = [*chosen, slot], joined
+    return BatchArguments(_pattern(chosen), _size(first))
+
+
+def _candidates(signature: Signature) -> tuple[list[Slot], list[Slot]]:
+    """Returns the arguments that may be data, and those that look like state, likeliest first.
+
+    State has a result of its type, which is its new value or its gradient. Data is more often made
+    of integers than weights are, and comes in smaller trees.
+    """
+    arguments = [each for each in signature.arguments if each.position is not None]
+    trees = Counter(_tree(each) for each in arguments)
+    results = Counter(each.type for each in signature.results)
+    mirrored = []
+    for slot in sorted(arguments, key=lambda each: (not each.is_donated, -trees[_tree(each)])):
+        if results[slot.type] > 0:
+            results[slot.type] -= 1
+            mirrored.append(slot.number)
+    # One such argument alone may be the input of a model that keeps its shape.
+    is_state = set(mirrored if len(mirrored) > 1 else ())
+    ranked = sorted(
+        (each for each in arguments if _size(each) > 1),
+        key=lambda each: (each.type.dtype not in ("i32", "i64"), trees[_tree(each)], -each.number),
+    )
+    return (
+        [each for each in ranked if each.number not in is_state],
+        [each for each in ranked if each.number in is_state],
+    )
+
+
+def _tree(slot: Slot) -> str:
+    return slot.path.partition("/")[0]
+
+
+def _size(slot: Slot) -> int:
+    return int(slot.type.shape[0]) if slot.type.shape else 0
+
+
+def _pattern(slots: list[Slot]) -> str:
+    if len(slots) == 1:
+        return escape(slots[0].path)
+    ordered = sorted(slots, key=lambda each: each.number)
+    return "{" + ",".join(escape(each.path).replace(",", "\\,") for each in ordered) + "}"

@@ -1,0 +1,174 @@
+"""Building the ops that the loop adds to a step: slices, offsets and accumulators.
+
+Every function here inserts at the current insertion point, and marks its ops. Each op's *main
+operand* leads to the value of the step that it stands for, which is how `merge` removes it.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from tenzr_mlir.factors.axes import Shape
+from tenzr_mlir.ir.bindings import SsaValue, ir, stablehlo
+from tenzr_mlir.kernels.kernel import shape_of
+from tenzr_mlir.model.microbatch_records import LOOP_OP
+from tenzr_mlir.passes.microbatching.labels import Rows
+from tenzr_mlir.passes.microbatching.linearity import PRODUCT
+
+SCOPE = "microbatches"
+
+
+def main_operand(kind: str) -> int:
+    return 1 if kind in ("stablehlo.select", "stablehlo.dynamic_update_slice") else 0
+
+
+def create(
+    kind: str,
+    types: Sequence[ir.Type],
+    operands: Sequence[SsaValue],
+    regions: int = 0,
+    **attributes: Any,
+) -> ir.Operation:
+    attributes[LOOP_OP] = ir.UnitAttr.get()
+    location = ir.Location.name(f"{SCOPE}/{kind.partition('.')[2]}")
+    return ir.Operation.create(kind, [*types], [*operands], attributes, None, regions, location)
+
+
+def element_of(value: SsaValue) -> Any:
+    return ir.RankedTensorType(value.type).element_type
+
+
+def binary(kind: str, lhs: SsaValue, rhs: SsaValue) -> SsaValue:
+    return create(f"stablehlo.{kind.removeprefix('stablehlo.')}", [lhs.type], [lhs, rhs]).result
+
+
+def convert(value: SsaValue, element: ir.Type) -> SsaValue:
+    if element_of(value) == element:
+        return value
+    return _op("convert", shape_of(value), element, value)
+
+
+def compare(direction: str, counter: SsaValue, bound: int) -> SsaValue:
+    attribute = stablehlo.ComparisonDirectionAttr.get(direction)
+    boolean, limit = ir.IntegerType.get_signless(1), filled((), element_of(counter), bound)
+    return _op("compare", (), boolean, counter, limit, comparison_direction=attribute)
+
+
+def filled(shape: Shape, element: Any, number: float) -> SsaValue:
+    if isinstance(element, ir.ComplexType):
+        return convert(filled(shape, element.element_type, number), element)
+    attribute: Any = (
+        ir.FloatAttr.get(element, number)
+        if isinstance(element, ir.FloatType)
+        else ir.IntegerAttr.get(element, int(number))
+    )
+    data = ir.DenseElementsAttr.get_splat(ir.RankedTensorType.get([], element), attribute)
+    return _broadcast(_op("constant", (), element, value=data), shape)
+
+
+def identity(combiner: str, shape: Shape, element: Any) -> SsaValue:
+    """Returns the value that an accumulator starts from."""
+    name = combiner.removeprefix("stablehlo.")
+    if name in ("maximum", "minimum") and isinstance(element, ir.FloatType):
+        return filled(shape, element, -math.inf if name == "maximum" else math.inf)
+    if name in ("maximum", "minimum") and not element.is_unsigned and element.width > 1:
+        half = 2 ** (element.width - 1)
+        return filled(shape, element, -half if name == "maximum" else half - 1)
+    if name in ("and", "minimum"):
+        return _broadcast(_op("not", (), element, filled((), element, 0)), shape)
+    return filled(shape, element, combiner == PRODUCT)
+
+
+def only_first(value: SsaValue, combiner: str, trip: SsaValue) -> SsaValue:
+    """Returns the value on the first trip, and the combiner's identity on the others."""
+    shape, element = shape_of(value), element_of(value)
+    is_first, nothing = compare("EQ", trip, 0), identity(combiner, shape, element)
+    return _op("select", shape, element, is_first, value, nothing)
+
+
+def by_trip(shape: Shape, rows: Rows, trips: int, count: int) -> Shape:
+    """Returns a whole value's shape with its dimension of rows as blocks x trips x runs."""
+    blocks, run = shape[rows.dim] // (rows.run * count), [rows.run] * (rows.run > 1)
+    return (*shape[: rows.dim], blocks, trips, *run, *shape[rows.dim + 1 :])
+
+
+def take_rows(whole: SsaValue, rows: Rows, count: int, trip: SsaValue) -> SsaValue:
+    shape, element = shape_of(whole), element_of(whole)
+    sizes, grouped = by_trip(shape, rows, 1, count), by_trip(shape, rows, count, count)
+    piece = _op(
+        "dynamic_slice",
+        sizes,
+        element,
+        reshape(whole, grouped),
+        *_starts(len(sizes), rows, trip),
+        slice_sizes=ir.DenseI64ArrayAttr.get(sizes),
+    )
+    return reshape(piece, [n // count if dim == rows.dim else n for dim, n in enumerate(shape)])
+
+
+def put_rows(buffer: SsaValue, piece: SsaValue, rows: Rows, trip: SsaValue) -> SsaValue:
+    """Writes one trip's rows into a buffer whose shape is `by_trip`."""
+    shape = shape_of(buffer)
+    update = reshape(piece, [1 if dim == rows.dim + 1 else n for dim, n in enumerate(shape)])
+    starts = _starts(len(shape), rows, trip)
+    return _op("dynamic_update_slice", shape, element_of(buffer), buffer, update, *starts)
+
+
+def batch_positions(local: SsaValue, run: int, count: int, trip: SsaValue) -> SsaValue:
+    """Turns positions among one trip's rows into those in the whole batch."""
+    shape, element = shape_of(local), element_of(local)
+    offset = convert(trip, element)
+    if run == 1:
+        spread = binary("multiply", local, filled(shape, element, count))
+    else:
+        offset = binary("multiply", offset, filled((), element, run))
+        block = binary("divide", local, filled(shape, element, run))
+        skipped = binary("multiply", block, filled(shape, element, run * (count - 1)))
+        spread = binary("add", local, skipped)
+    return binary("add", spread, _broadcast(offset, shape))
+
+
+def local_positions(
+    indices: SsaValue, vector_dim: int, column: int, run: int, count: int
+) -> SsaValue:
+    """Undoes `batch_positions` in one column of a gather's or a scatter's indices."""
+    shape, element = shape_of(indices), element_of(indices)
+
+    def in_column(number: int) -> SsaValue:
+        if vector_dim == len(shape):
+            return filled(shape, element, number)
+        numbers = [number if n == column else 1 for n in range(shape[vector_dim])]
+        type = ir.RankedTensorType.get([len(numbers)], element)
+        data = ir.DenseElementsAttr.get(
+            [ir.IntegerAttr.get(element, n) for n in numbers], type=type
+        )
+        return _broadcast(_op("constant", (len(numbers),), element, value=data), shape, vector_dim)
+
+    block = binary("divide", indices, in_column(run * count))
+    if run == 1:
+        return block
+    runs = in_column(run)
+    return binary("add", binary("multiply", block, runs), binary("remainder", indices, runs))
+
+
+def reshape(value: SsaValue, shape: Sequence[int]) -> SsaValue:
+    return _op("reshape", shape, element_of(value), value)
+
+
+def _starts(rank: int, rows: Rows, trip: SsaValue) -> list[SsaValue]:
+    zero = filled((), element_of(trip), 0)
+    return [trip if dim == rows.dim + 1 else zero for dim in range(rank)]
+
+
+def _broadcast(value: SsaValue, shape: Shape, *dims: int) -> SsaValue:
+    if shape == shape_of(value):
+        return value
+    mapped = ir.DenseI64ArrayAttr.get(dims)
+    return _op("broadcast_in_dim", shape, element_of(value), value, broadcast_dimensions=mapped)
+
+
+def _op(
+    name: str, shape: Sequence[int], element: ir.Type, *operands: SsaValue, **attributes: Any
+) -> SsaValue:
+    type = ir.RankedTensorType.get(list(shape), element)
+    return create(f"stablehlo.{name}", [type], operands, **attributes).result

@@ -1,0 +1,135 @@
+"""Taking the loop over microbatches away again, which gives back the step with its calls inlined.
+
+Each use of an added op goes back to the value that the op stands for. The step's own ops get their
+sizes back from `tenzr.batch_dims`, and their order from `tenzr.order`.
+"""
+
+from fractions import Fraction
+
+from tenzr_mlir.ir.bindings import ir
+from tenzr_mlir.ir.builders import CONSTANT
+from tenzr_mlir.ir.op_index import OpIndex
+from tenzr_mlir.ir.ops import attribute, attribute_value, remove_attribute
+from tenzr_mlir.ir.serialization import verify
+from tenzr_mlir.model.guards import remove_guards
+from tenzr_mlir.model.microbatch_records import (
+    BATCH_DIMS,
+    LOOP_COUNT,
+    LOOP_OP,
+    MICROBATCHES,
+    ORDER,
+    TAKES_TRIP,
+)
+from tenzr_mlir.passes.microbatching.loop_ops import main_operand
+from tenzr_mlir.passes.microbatching.op_kinds import IDENTITIES
+from tenzr_mlir.passes.microbatching.op_tree import Block, Node, Value, read_step
+from tenzr_mlir.passes.microbatching.resize import resize_values, update_attributes
+from tenzr_mlir.passes.microbatching.trip_index import remove_trip_argument
+from tenzr_mlir.passes.utils.kernel_wrapper import unwrap_kernels
+from tenzr_mlir.support.errors import TenzrError
+
+_EDITED = (
+    "The module's loop over microbatches was edited, so it cannot be taken away. "
+    "Start again from the unsplit model"
+)
+
+
+def merge_microbatches(op_index: OpIndex) -> bool:
+    """Makes a module that runs in microbatches run on its whole batch. Returns whether it did.
+
+    Its guards and the wrappers of its kernels are removed too, since they fit the smaller shapes.
+
+    Raises:
+        TenzrError: The loop is no longer as it was built.
+    """
+    module = op_index.module
+    if MICROBATCHES not in module.attributes:
+        return False
+    remove_guards(op_index)
+    unwrap_kernels(op_index)
+    op_index.forget()
+    step = read_step(module)
+    loops = [node for node in step.nodes if LOOP_COUNT in node.op.attributes]
+    if len(loops) != 1:
+        raise TenzrError(f"{_EDITED}.")
+    with module.context, ir.Location.unknown():
+        _merge(step, loops[0])
+    remove_attribute(module, MICROBATCHES)
+    verify(module, _EDITED)
+    return True
+
+
+def _merge(step: Block, loop: Node) -> None:
+    every = [node for top in step.nodes for node in top.walk()]
+    added = {node for node in every if LOOP_OP in node.op.attributes}
+    own = [node for node in every if node not in added]
+    for node in own:
+        for position, value in enumerate(node.operands):
+            if value.producer in added:
+                node.op.operands[position] = _source(value, added).ssa
+    _restore_sizes(own, attribute_value(loop.op, LOOP_COUNT))
+    at = step.nodes.index(loop)
+    flat = [*step.nodes[:at], *loop.blocks[1].nodes, *step.nodes[at + 1 : -1]]
+    # Serializing may merge equal constants, so the step may now use one that was added.
+    kept = [n for n in flat if n not in added or (n.kind == CONSTANT and _is_used(n, added))]
+    for node in _in_order(kept, loop):
+        node.op.move_before(step.nodes[-1].op)
+        remove_attribute(node.op, ORDER)
+    for node in reversed(every):
+        if node.kind == CONSTANT and _is_used(node, added):
+            remove_attribute(node.op, LOOP_OP)
+        elif TAKES_TRIP in node.op.attributes:
+            remove_trip_argument(node.op)
+        elif node in added:
+            if any(any(result.uses) for result in node.op.results):
+                raise TenzrError(f"{_EDITED}.")
+            node.op.erase()
+
+
+def _source(value: Value, added: set[Node]) -> Value:
+    while (node := value.producer) in added and node is not None and node.operands:
+        value = (
+            value.edge.sources[1].value if value.edge else node.operands[main_operand(node.kind)]
+        )
+    return value
+
+
+def _is_used(constant: Node, added: set[Node]) -> bool:
+    return any(use.node not in added for use in constant.results[0].uses)
+
+
+def _restore_sizes(nodes: list[Node], count: int) -> None:
+    resized = []
+    for node in nodes:
+        if (dims := attribute(node.op, BATCH_DIMS)) is not None:
+            # The trip, if it was passed in, is the last argument.
+            padded = [*dims, *[-1] * (len(node.defined) - len(dims))]
+            resize_values(node, padded[: len(node.defined)], Fraction(count))
+            remove_attribute(node.op, BATCH_DIMS)
+            resized.append(node)
+        elif node.kind in IDENTITIES:  # another pass may have added it since
+            node.op.result.set_type(node.op.operands[0].type)
+    for node in resized:
+        update_attributes(node)
+
+
+def _in_order(nodes: list[Node], loop: Node) -> list[Node]:
+    """Sorts top-level ops by their numbers. One that has none follows the op before it."""
+    numbers: dict[Node, float] = {}
+    number = -1
+    for node in nodes:
+        stated = attribute_value(node.op, ORDER)
+        numbers[node] = number = number if stated is None else stated
+    for node in nodes:
+        if node.kind == CONSTANT:  # a merged one must precede the users of both
+            users = (_outermost(use.node, loop) for use in node.results[0].uses)
+            first = min((numbers[each] for each in users if each in numbers), default=None)
+            if first is not None and first <= numbers[node]:
+                numbers[node] = first - 0.5
+    return sorted(nodes, key=numbers.__getitem__)
+
+
+def _outermost(node: Node, loop: Node) -> Node:
+    while node.parent is not None and node.parent is not loop:
+        node = node.parent
+    return node
