@@ -11,6 +11,7 @@ from generated.cases import generate
 from generated.compare import PLANS, unguarded_fault
 from generated.coverage import reached, stablehlo_ops
 from generated.estimates import TOLERANCE, Errors
+from generated.microbatches import KINDS, REFUSED, SKIPPED
 from generated.steps import OPS
 from generated.worker import UNSHARDED, Worker
 
@@ -56,6 +57,28 @@ def estimates(options):
             )
 
 
+def microbatches(options):
+    """Run programs in microbatches, and compare the results with the unsplit ones."""
+    failures = 0
+    with Worker(options.ops) as worker:
+        for kind in KINDS:
+            counts = Counter()
+            for seed in options.seeds:
+                if (answer := worker.split(seed, kind) or "") == SKIPPED:
+                    continue
+                known = unguarded_fault(answer)
+                verdict = "known faults" if known else "failures" if answer else "right"
+                verdict = "refused" if answer.startswith(REFUSED) else verdict
+                counts[verdict] += 1
+                if answer and (kind, verdict) != ("arbitrary", "refused"):
+                    print(f"seed {seed}, {kind}: {known or answer}", flush=True)
+            nouns = ("right", "refused", "known faults", "failures")
+            totals = ", ".join(f"{counts[noun]} {noun}" for noun in nouns)
+            print(f"jax {jax.__version__}, {kind} programs: {totals}")
+            failures += counts["failures"]
+    return bool(failures)
+
+
 def coverage(options):
     """Count the programs that hold each StableHLO op, and list the ops that none holds."""
     counts = reached(generate(seed, options.ops) for seed in options.seeds)
@@ -77,7 +100,7 @@ def seeds(text):
 
 
 def main():
-    commands = {each.__name__: each for each in (numbers, estimates, coverage, show)}
+    commands = {each.__name__: each for each in (numbers, estimates, microbatches, coverage, show)}
     parser = argparse.ArgumentParser(
         description=__doc__,
         epilog="\n".join(f"{name}: {each.__doc__}" for name, each in commands.items()),

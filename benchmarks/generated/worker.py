@@ -9,6 +9,7 @@ from pathlib import Path
 from generated.cases import generate
 from generated.compare import difference, unsharded_result
 from generated.estimates import estimate_errors
+from generated.microbatches import outcome
 
 UNSHARDED = "unsharded"
 _TIMEOUT_SECONDS = 120
@@ -36,6 +37,10 @@ class Worker:
     def estimate(self, seed, plan_name):
         """Returns the `Errors` of a case's estimate, or describes why it has none."""
         return self._ask("estimate", seed, plan_name)
+
+    def split(self, seed, kind):
+        """Returns the `outcome` of a program in microbatches."""
+        return self._ask("microbatches", seed, kind)
 
     def _ask(self, *request):
         if self._process is None:
@@ -82,6 +87,8 @@ def _serve(pipe, ops, log):
         return case, unsharded_result(case)
 
     def answer(task, seed, plan_name):
+        if task == "microbatches":
+            return outcome(seed, plan_name, ops)
         case, expected = prepared(seed)
         if task == "estimate":
             return estimate_errors(case, plan_name)

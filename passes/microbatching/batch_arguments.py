@@ -16,13 +16,17 @@ from tenzr_mlir.ir.serialization import copy_module
 from tenzr_mlir.model.tensors import Signature, Slot
 from tenzr_mlir.passes.microbatching.batch_flow import follow_batch
 from tenzr_mlir.passes.microbatching.flatten_calls import flat_step
-from tenzr_mlir.passes.microbatching.labels import Rows
+from tenzr_mlir.passes.microbatching.labels import Rows, Total
 from tenzr_mlir.passes.microbatching.merge import merge_microbatches
+from tenzr_mlir.passes.microbatching.op_kinds import CONTRACTIONS
 from tenzr_mlir.passes.microbatching.op_tree import Value, step_arguments
 from tenzr_mlir.plan.patterns import escape
 from tenzr_mlir.support.errors import TenzrError
 
 _MOST_TRIED = 12  # each takes a walk of the step
+# A weight can be split too, but only the products next to it then have rows.
+_LEAST_SHARE = 0.4
+_NO_BATCH = "No argument looks like a batch."
 
 
 class BatchArguments(NamedTuple):
@@ -37,6 +41,8 @@ class _Trial(NamedTuple):
     """The values that depend on the arguments, and have their rows."""
     sliced: set[Value]
     """The other values that are read by rows."""
+    share: float
+    """Of the matrix products that do not wait for the loop, the part that has rows."""
 
 
 def infer_batch_arguments(module: ir.Operation, signature: Signature) -> BatchArguments:
@@ -50,6 +56,8 @@ def infer_batch_arguments(module: ir.Operation, signature: Signature) -> BatchAr
     copy = copy_module(module)
     merge_microbatches(OpIndex(copy.operation))
     step = flat_step(copy.operation)
+    nodes = (each for top in step.nodes if top.results for each in top.walk())
+    products = [each for each in nodes if each.kind in CONTRACTIONS]
     refusals: list[TenzrError] = []
 
     def trial(slots: Sequence[Slot]) -> _Trial | None:
@@ -62,18 +70,22 @@ def infer_batch_arguments(module: ir.Operation, signature: Signature) -> BatchAr
             return None
         rows = {*batch, *(v for v, label in found.labels.items() if isinstance(label, Rows))}
         read = {use.value for use, label in found.wanted.items() if isinstance(label, Rows)}
-        return _Trial(rows, read - rows) if read else None
+        early = [p for p in products if not isinstance(found.labels.get(p.top.results[0]), Total)]
+        split = sum(each.results[0] in found.labels for each in early)
+        return _Trial(rows, read - rows, split / len(early) if early else 1) if read else None
 
     data, state = _candidates(signature)
     tried = {slot: each for slot in data[:_MOST_TRIED] if (each := trial([slot]))}
     if not tried:
-        raise refusals[0] if refusals else TenzrError("No argument looks like a batch.")
+        raise (refusals or [TenzrError(_NO_BATCH)])[0]
     first = max(tried, key=lambda slot: sum(math.prod(each.shape) for each in tried[slot].rows))
     chosen, found = [first], tried[first]
     alike = [each for each in data + state if each is not first and _size(each) == _size(first)]
     for slot in alike[:_MOST_TRIED]:
         if (joined := trial([*chosen, slot])) and not joined.rows.isdisjoint(found.sliced):
             chosen, found = [*chosen, slot], joined
+    if found.share < _LEAST_SHARE:
+        raise (refusals or [TenzrError(_NO_BATCH)])[0]
     return BatchArguments(_pattern(chosen), _size(first))
 
 

@@ -44,6 +44,8 @@ class Dimension(NamedTuple):
     """How far the op shifts elements along it. Rows must stay in their microbatch."""
     row_column: int | None = None
     """The column of a gather's or a scatter's indices that counts along it."""
+    groups: int | None = None
+    """For a grouped convolution, the groups. Each tensor's dimension is a multiple of them."""
 
 
 def dimensions_of(node: Node) -> list[Dimension] | None:
@@ -150,11 +152,17 @@ def _dot(node: Node) -> Iterator[Dimension]:
 def _convolution(node: Node) -> Iterator[Dimension]:
     """In the gradient of a filter, the batch is the input's feature dimension."""
     dims = stablehlo.ConvDimensionNumbers(attribute(node.op, "dimension_numbers"))
-    if attribute_value(node.op, "batch_group_count") == 1:
-        yield Dimension({0: dims.input_batch_dimension}, {0: dims.output_batch_dimension})
-    if attribute_value(node.op, "feature_group_count") == 1:
-        features = {0: dims.input_feature_dimension, 1: dims.kernel_input_feature_dimension}
-        yield Dimension(features, {}, SUM)
+    batch, features = {0: dims.input_batch_dimension}, {0: dims.input_feature_dimension}
+    yield Dimension(batch, {0: dims.output_batch_dimension})
+    yield Dimension(features | {1: dims.kernel_input_feature_dimension}, {}, SUM)
+    # When each example has a filter or a gradient of its own, vmap makes them the groups.
+    filters, outputs = {1: dims.kernel_output_feature_dimension}, {0: dims.output_feature_dimension}
+    counts = [attribute_value(node.op, f"{kind}_group_count") for kind in ("batch", "feature")]
+    if counts == [1, 1]:
+        yield Dimension(filters, outputs)
+    for groups, inputs in zip(counts, (batch, features), strict=True):
+        if groups > 1:
+            yield Dimension(inputs | filters, outputs, groups=groups)
 
 
 def _lookups(

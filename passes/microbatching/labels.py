@@ -24,11 +24,13 @@ class Rows:
 
     def reshaped(self, shape: Shape, target: Shape, count: int) -> "Rows | None":
         """Returns the same elements after a reshape, or None if no one dimension has them."""
+        if 0 in shape:  # there are no elements to follow, so any dimension of that size will do
+            same = (dim for dim, size in enumerate(target) if size == shape[self.dim])
+            return next((Rows(dim, self.run) for dim in same), None)
         elements = self.run * math.prod(shape[self.dim + 1 :])
         for dim in range(len(target)):
             row = math.prod(target[dim + 1 :])
-            is_aligned = elements and row and elements % row == 0
-            if is_aligned and (rows := Rows(dim, elements // row)).fits(target, count):
+            if elements % row == 0 and (rows := Rows(dim, elements // row)).fits(target, count):
                 return rows
         return None
 

@@ -45,7 +45,7 @@ def place_ops(step: Block, labeling: Labeling) -> Placement:
     loop = {use.node.top for use, label in labeling.wanted.items() if isinstance(label, Rows)}
     loop |= {node for node in nodes if any(_has_rows(v, labeling) for v in _inside(node))}
     if not loop:
-        raise TenzrError("No op reads the batch, so there is nothing to run in microbatches.")
+        raise TenzrError("The step cannot run in microbatches: no op reads the batch.")
     needed = _ancestors(nodes, loop)
     for node in nodes:
         if node in needed:

@@ -37,6 +37,8 @@ def update_attributes(node: Node) -> None:
         update_signature(node.blocks[0].owner)
     elif node.kind == GATHER:
         _update_slice_sizes(op)
+    elif node.kind == "stablehlo.convolution":
+        _update_groups(op)
     elif node.kind[1:] in cudnn.TARGETS:
         cudnn.update_config(op)
     if node.kind.startswith("@") and RULE_ATTRIBUTE in op.attributes:
@@ -55,6 +57,25 @@ def _update_slice_sizes(gather: ir.Operation) -> None:
     for dim, offset in zip(sliced, dims.offset_dims, strict=True):
         sizes[dim] = result[offset]
     gather.attributes["slice_sizes"] = ir.DenseI64ArrayAttr.get(sizes)
+
+
+def _update_groups(convolution: ir.Operation) -> None:
+    dims = stablehlo.ConvDimensionNumbers(attribute(convolution, "dimension_numbers"))
+    inputs, kernel, outputs = map(shape_of, (*convolution.operands, convolution.result))
+    ratios = {
+        "batch_group_count": (
+            inputs[dims.input_batch_dimension],
+            outputs[dims.output_batch_dimension],
+        ),
+        "feature_group_count": (
+            inputs[dims.input_feature_dimension],
+            kernel[dims.kernel_input_feature_dimension],
+        ),
+    }
+    for name, (whole, group) in ratios.items():
+        if group:
+            i64 = attribute(convolution, name).type
+            convolution.attributes[name] = ir.IntegerAttr.get(i64, whole // group)
 
 
 def _update_rule(call: ir.Operation) -> None:

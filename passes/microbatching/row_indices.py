@@ -39,11 +39,11 @@ def is_zero(value: Value) -> bool:
 
 def splat_of(value: Value) -> ir.Attribute | None:
     """Returns the element of a constant whose elements are all the same, or else None."""
-    if value.producer is None or value.producer.kind != CONSTANT:
+    is_real = isinstance(value.element, ir.IntegerType | ir.FloatType)  # the bindings read no other
+    if not is_real or value.producer is None or value.producer.kind != CONSTANT:
         return None
     data = attribute(value.producer.op, "value")
-    is_real = isinstance(value.element, ir.IntegerType | ir.FloatType)
-    is_splat = is_real and isinstance(data, ir.DenseElementsAttr) and data.is_splat
+    is_splat = isinstance(data, ir.DenseElementsAttr) and data.is_splat
     return data.get_splat_value() if is_splat else None
 
 
