@@ -27,6 +27,7 @@ nav:
       - plans.md
       - models.md
       - kernels.md
+      - microbatches.md
       - retargeting.md
       - running.md
       - explain.md

@@ -11,11 +11,11 @@ from tenzr_mlir.model.signature import read_signature
 from tenzr_mlir.model.tensors import Slot
 from tenzr_mlir.passes.base import Pass
 from tenzr_mlir.passes.microbatching.batch_flow import follow_batch
+from tenzr_mlir.passes.microbatching.constants import pool_constants
 from tenzr_mlir.passes.microbatching.demand import split_on_demand
 from tenzr_mlir.passes.microbatching.flatten_calls import flat_step
 from tenzr_mlir.passes.microbatching.loop_builder import build_loop
 from tenzr_mlir.passes.microbatching.merge import merge_microbatches
-from tenzr_mlir.passes.microbatching.op_tree import step_arguments
 from tenzr_mlir.passes.microbatching.placement import place_ops
 from tenzr_mlir.passes.utils.options import NUMBER, PATTERN, option
 from tenzr_mlir.plan.microbatches import (
@@ -61,8 +61,8 @@ class Microbatch(Pass):
 def microbatch(module: ir.Operation, table: Microbatches, arguments: Sequence[Slot]) -> None:
     """Rewrites a module in place to run in microbatches. A count of 1 changes nothing.
 
-    The step's own ops are moved and resized, but never copied, and in a module that has no calls
-    they keep their locations. The added ones have the attribute `LOOP_OP`.
+    The step's own ops are moved and resized, and in a module that has no calls they keep
+    their locations. The added ones have the attribute `LOOP_OP`.
 
     Args:
         module: A module with no such loop yet, and no wrappers of kernels.
@@ -75,10 +75,10 @@ def microbatch(module: ir.Operation, table: Microbatches, arguments: Sequence[Sl
     slots = batch_slots(arguments, table)
     if table.count == 1:
         return
-    step = flat_step(module)
-    labeling = follow_batch(step, step_arguments(module, step, slots), table.count)
+    step, labeling = follow_batch(module, flat_step(module), slots, table.count)
     split_on_demand(step, labeling)
     build_loop(step, labeling, place_ops(step, labeling))
+    pool_constants(module)
     record_microbatches(module, table)
     verify(module, "The step is not valid in microbatches")
 

@@ -1,6 +1,5 @@
 """The whole pipeline: apply a plan."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tenzr_mlir.ir.bindings import ir
@@ -12,13 +11,13 @@ from tenzr_mlir.model.model import Model
 from tenzr_mlir.model.propagated import propagated_signature
 from tenzr_mlir.model.shardings import PLAN_RECORD
 from tenzr_mlir.model.signature_record import record_signature, recorded_signature
-from tenzr_mlir.model.tensors import Slot
 from tenzr_mlir.passes.annotate_signature import annotate_signature
 from tenzr_mlir.passes.base import Pass
 from tenzr_mlir.passes.declare_mesh import declare_mesh
 from tenzr_mlir.passes.guard_xla_faults import guard_xla_faults, needs_guards
 from tenzr_mlir.passes.inject_constraints import inject_constraints
 from tenzr_mlir.passes.microbatch import microbatch
+from tenzr_mlir.passes.microbatching.doubts import microbatch_warnings
 from tenzr_mlir.passes.normalize import normalize
 from tenzr_mlir.passes.split_kernels import split_kernels
 from tenzr_mlir.passes.utils.options import PLAN, option
@@ -27,15 +26,11 @@ from tenzr_mlir.plan.match.decide import Surroundings, decide
 from tenzr_mlir.plan.match.signature_rules import Placer
 from tenzr_mlir.plan.microbatches import (
     LABEL,
-    Microbatches,
-    batch_notes,
-    batch_slots,
     recorded_microbatches,
 )
 from tenzr_mlir.plan.plan import Plan, as_plan, file_of
 from tenzr_mlir.plan.resolution import Resolution
-from tenzr_mlir.sharding.named import ways
-from tenzr_mlir.support.errors import located, plural
+from tenzr_mlir.support.errors import located
 
 
 @dataclass(frozen=True)
@@ -86,7 +81,8 @@ def apply_plan(
         if table := plan.microbatches or (earlier if plan.existing == "keep" else None):
             with located(LABEL):
                 microbatch(module, table, model.signature.arguments)
-            has_faults |= table.count > 1  # the shapes have changed
+            if table.count > 1:  # the functions may be new, and the shapes are
+                model, has_faults = Model(module, export_signature), True
         if has_faults:  # injecting may have cloned functions, so the module is read again
             guard_xla_faults([Model(module, export_signature)], mesh)
         annotate_signature(model, resolution, mesh)
@@ -104,36 +100,8 @@ def apply_plan(
             arguments, results = Placer(model.signature, plan).settle(answer)
             resolution = replace(resolution, arguments=arguments, results=results)
             annotate_signature(model, resolution, mesh)
-    notes = [*_microbatch_notes(table, earlier, model.signature.arguments, resolution)]
-    return replace(resolution, notes=(*resolution.notes, *notes))
-
-
-def _microbatch_notes(
-    table: Microbatches | None,
-    earlier: Microbatches | None,
-    arguments: list[Slot],
-    resolution: Resolution,
-) -> Iterator[str]:
-    if table is None:
-        if earlier is not None:
-            yield (
-                f'The module ran in {earlier.count} microbatches. With existing = "replace" and no '
-                f"{LABEL}, it now runs on its whole batch."
-            )
-        return
-    yield from batch_notes(arguments, table)
-    for slot in batch_slots(arguments, table) if table.count > 1 else ():
-        spec, rows = resolution.arguments[slot.number].spec, int(slot.type.shape[0]) // table.count
-        if (
-            spec is not None
-            and spec.dims
-            and rows % (shards := ways(resolution.mesh, spec.dims[0]))
-        ):
-            yield (
-                f"{LABEL}: A microbatch has {plural(rows, 'row')} of {slot.path}, which its "
-                f"{shards} shards do not divide. So rows move between devices, and some devices "
-                "idle or repeat work. Use fewer microbatches."
-            )
+    doubts = microbatch_warnings(plan, table, earlier, model.signature.arguments, resolution)
+    return replace(resolution, notes=(*resolution.notes, *doubts))
 
 
 def _has_recorded_paths(module: ir.Operation, plan: Plan) -> bool:

@@ -39,6 +39,7 @@ def test_a_plan_opens_whole(version):
 def test_the_newest_plan_has_every_option():
     stored = tomllib.loads((TESTDATA / f"plan_v{toml.VERSION}.toml").read_text())
     rules = [*stored["args"].values(), *stored["values"], *stored["kernels"]]
+    assert stored["microbatches"].keys() == inspect.signature(tz.Microbatches).parameters.keys()
     assert stored.keys() >= inspect.signature(tz.Plan).parameters.keys()
     for kind in (tz.Rule, tz.PathRule, tz.KernelRule):
         assert set().union(*rules) >= inspect.signature(kind).parameters.keys()

@@ -10,16 +10,17 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tenzr_mlir.ir.bindings import ir
+from tenzr_mlir.ir.bindings import SsaValue, ir
 from tenzr_mlir.ir.op_index import OpIndex
 from tenzr_mlir.ir.serialization import copy_module
+from tenzr_mlir.kernels.kernel import shape_of
 from tenzr_mlir.model.tensors import Signature, Slot
 from tenzr_mlir.passes.microbatching.batch_flow import follow_batch
 from tenzr_mlir.passes.microbatching.flatten_calls import flat_step
 from tenzr_mlir.passes.microbatching.labels import Rows, Total
 from tenzr_mlir.passes.microbatching.merge import merge_microbatches
 from tenzr_mlir.passes.microbatching.op_kinds import CONTRACTIONS
-from tenzr_mlir.passes.microbatching.op_tree import Value, step_arguments
+from tenzr_mlir.passes.microbatching.op_tree import Block, read_step, step_arguments
 from tenzr_mlir.plan.patterns import escape
 from tenzr_mlir.support.errors import TenzrError
 
@@ -37,12 +38,43 @@ class BatchArguments(NamedTuple):
 
 
 class _Trial(NamedTuple):
-    rows: set[Value]
+    rows: set[SsaValue]
     """The values that depend on the arguments, and have their rows."""
-    sliced: set[Value]
+    sliced: set[SsaValue]
     """The other values that are read by rows."""
     share: float
     """Of the matrix products that do not wait for the loop, the part that has rows."""
+
+
+class _Trials:
+    """Follows the batch from several sets of arguments, in one copy of the module."""
+
+    def __init__(self, module: ir.Operation) -> None:
+        self.refusals: list[TenzrError] = []
+        self._module = module
+        self._step: Block | None = flat_step(module)
+
+    def __call__(self, slots: Sequence[Slot]) -> _Trial | None:
+        size = _size(slots[0])
+        count = next((n for n in range(2, math.isqrt(size) + 1) if size % n == 0), size)
+        try:
+            step, found = follow_batch(
+                self._module, self._step or read_step(self._module), slots, count
+            )
+        except TenzrError as refusal:
+            self.refusals.append(refusal)
+            self._step = None  # it may be stale
+            return None
+        self._step, labels = step, found.labels
+        rows = {v.ssa for v, label in labels.items() if isinstance(label, Rows)}
+        rows.update(each.ssa for each in step_arguments(self._module, step, slots))
+        read = {use.value.ssa for use, label in found.wanted.items() if isinstance(label, Rows)}
+        early = (
+            n for n in step.nodes if n.results and not isinstance(labels.get(n.results[0]), Total)
+        )
+        products = [each for top in early for each in top.walk() if each.kind in CONTRACTIONS]
+        split = sum(each.results[0] in labels for each in products)
+        return _Trial(rows, read - rows, split / len(products) if products else 1) if read else None
 
 
 def infer_batch_arguments(module: ir.Operation, signature: Signature) -> BatchArguments:
@@ -55,36 +87,21 @@ def infer_batch_arguments(module: ir.Operation, signature: Signature) -> BatchAr
     """
     copy = copy_module(module)
     merge_microbatches(OpIndex(copy.operation))
-    step = flat_step(copy.operation)
-    nodes = (each for top in step.nodes if top.results for each in top.walk())
-    products = [each for each in nodes if each.kind in CONTRACTIONS]
-    refusals: list[TenzrError] = []
-
-    def trial(slots: Sequence[Slot]) -> _Trial | None:
-        batch, size = step_arguments(copy.operation, step, slots), _size(slots[0])
-        count = next((n for n in range(2, math.isqrt(size) + 1) if size % n == 0), size)
-        try:
-            found = follow_batch(step, batch, count)
-        except TenzrError as refusal:
-            refusals.append(refusal)
-            return None
-        rows = {*batch, *(v for v, label in found.labels.items() if isinstance(label, Rows))}
-        read = {use.value for use, label in found.wanted.items() if isinstance(label, Rows)}
-        early = [p for p in products if not isinstance(found.labels.get(p.top.results[0]), Total)]
-        split = sum(each.results[0] in found.labels for each in early)
-        return _Trial(rows, read - rows, split / len(early) if early else 1) if read else None
-
+    trial = _Trials(copy.operation)
+    refusals = trial.refusals
     data, state = _candidates(signature)
     tried = {slot: each for slot in data[:_MOST_TRIED] if (each := trial([slot]))}
     if not tried:
         raise (refusals or [TenzrError(_NO_BATCH)])[0]
-    first = max(tried, key=lambda slot: sum(math.prod(each.shape) for each in tried[slot].rows))
+    first = max(tried, key=lambda slot: sum(math.prod(shape_of(v)) for v in tried[slot].rows))
     chosen, found = [first], tried[first]
     alike = [each for each in data + state if each is not first and _size(each) == _size(first)]
     for slot in alike[:_MOST_TRIED]:
         if (joined := trial([*chosen, slot])) and not joined.rows.isdisjoint(found.sliced):
             chosen, found = [*chosen, slot], joined
-    if found.share < _LEAST_SHARE:
+    # Labels can be split even if the images cannot, but then the model runs on the whole batch.
+    has_rival = any(each not in tried for each in data[:_MOST_TRIED] if each in alike)
+    if found.share < (1 if has_rival else _LEAST_SHARE):
         raise (refusals or [TenzrError(_NO_BATCH)])[0]
     return BatchArguments(_pattern(chosen), _size(first))
 

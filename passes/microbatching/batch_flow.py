@@ -16,25 +16,45 @@ Otherwise examples interact, and the step is refused.
 import math
 from collections.abc import Sequence
 
-from tenzr_mlir.kernels.targets import is_kernel
-from tenzr_mlir.passes.microbatching import op_kinds as kinds
+from tenzr_mlir.ir.bindings import ir
+from tenzr_mlir.model.tensors import Slot
 from tenzr_mlir.passes.microbatching import refusals
+from tenzr_mlir.passes.microbatching.cheap_totals import cheap_ops_behind
 from tenzr_mlir.passes.microbatching.labels import Label, Labeling, Partial, Rows, Total
 from tenzr_mlir.passes.microbatching.linearity import linear_operands
+from tenzr_mlir.passes.microbatching.loop_fission import copy_part
 from tenzr_mlir.passes.microbatching.op_split import split_op
-from tenzr_mlir.passes.microbatching.op_tree import Block, Edge, Node, Use, Value
+from tenzr_mlir.passes.microbatching.op_tree import (
+    Block,
+    Edge,
+    Node,
+    Use,
+    Value,
+    read_step,
+    step_arguments,
+)
 
-# XLA fuses these into a reduction, so their results take no memory however large they are.
-_FUSED = kinds.ELEMENTWISE | kinds.IDENTITIES | {kinds.BROADCAST, kinds.RESHAPE}
+
+class _StaleTree(Exception):
+    """Ops were added to the module, so the analysis must read it again."""
 
 
-def follow_batch(step: Block, batch: Sequence[Value], count: int) -> Labeling:
-    """Labels the values that depend on the batch arguments. The IR is not changed.
+def follow_batch(
+    module: ir.Operation, step: Block, batch: Sequence[Slot], count: int
+) -> tuple[Block, Labeling]:
+    """Labels the values that depend on these arguments.
+
+    To compute a total first, it may copy part of a loop or bypass a barrier. So it also returns the
+    step's tree, which may be a new one.
 
     Raises:
         TenzrError: Examples interact, or an op that reads them cannot be split.
     """
-    return _BatchFlow(batch, count).run(step)
+    while True:
+        try:
+            return step, _BatchFlow(step_arguments(module, step, batch), count).run(step)
+        except _StaleTree:
+            step = read_step(module)
 
 
 class _BatchFlow:
@@ -157,31 +177,16 @@ class _BatchFlow:
 
     def _compute_first(self, total: Value) -> bool:
         """Takes the ops behind a reduced value out of the loop, if they are all cheap."""
-        behind: set[Node] = set()
-        pending = [total]
-        while pending:
-            value = pending.pop()
-            node = value.producer
-            if node and node not in behind and value in self._labels and value not in self._whole:
-                if not all(map(self._is_cheap, node.walk())):
-                    return False
-                behind.add(node)
-                pending += node.inputs
-        for node in behind:
-            has_rows = {
-                v: rows for v in node.results if isinstance(rows := self._labels.get(v), Rows)
-            }
+        if (cheap := cheap_ops_behind(total, self._labels, self._whole, self._cheap_size)) is None:
+            return False
+        if cheap.loop_parts:
+            copy_part(cheap.loop_parts[0])
+            raise _StaleTree
+        for use, source in cheap.past_barriers:
+            use.redirect(source)
+        for node in cheap.nodes:
+            rows = {v: each for v in node.results if isinstance(each := self._labels.get(v), Rows)}
             self._found.forget(node)
-            self._labels.update(has_rows)
-            self._whole.update(has_rows)
+            self._labels.update(rows)
+            self._whole.update(rows)
         return True
-
-    def _is_cheap(self, node: Node) -> bool:
-        """An op is cheap if it applies no weights, and makes nothing larger than the batch."""
-        has_rows = [isinstance(self._labels.get(each), Rows) for each in node.operands]
-        if not any(has_rows) or node.kind in _FUSED:
-            return True
-        if node.kind in kinds.CONTRACTIONS:
-            return all(has_rows) and all(not each.shape for each in node.results)
-        is_small = all(math.prod(each.shape) <= self._cheap_size for each in node.results)
-        return is_small and not is_kernel(node.op)

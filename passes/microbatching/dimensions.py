@@ -28,7 +28,7 @@ from tenzr_mlir.kernels.targets import is_linear_algebra
 from tenzr_mlir.model.model import FRONTEND_ATTRIBUTES
 from tenzr_mlir.passes.microbatching import op_kinds as kinds
 from tenzr_mlir.passes.microbatching.linearity import SUM, combiner_of
-from tenzr_mlir.passes.microbatching.op_tree import Node, Value
+from tenzr_mlir.passes.microbatching.op_tree import Node
 from tenzr_mlir.passes.microbatching.row_indices import counts_rows
 
 
@@ -225,17 +225,14 @@ def _scatter(node: Node) -> Iterator[Dimension]:
             yield Dimension({0: dim, 2: update}, {0: dim})
 
 
-def _scan(node: Node) -> Iterator[Dimension]:
-    """An associative scan's carries lack the dimension that it runs along."""
-    along, rank = attribute_value(node.op, "dimension"), _rank(node)
-    if not attribute_value(node.op, "is_associative"):
-        return
-
-    def places(values: list[Value], dim: int) -> dict[int, int]:
-        return {n: dim - (len(v.shape) < rank and dim > along) for n, v in enumerate(values)}
-
-    for dim in (dim for dim in range(rank) if dim != along):
-        yield Dimension(places(node.operands, dim), places(node.results, dim))
+def _by_feature(node: Node) -> Iterator[Dimension]:
+    """PyTorch writes a layer norm as a batch norm that has a feature for each token."""
+    feature = attribute_value(node.op, "feature_index")
+    operands, results = (
+        {n: feature if len(each.shape) > 1 else 0 for n, each in enumerate(side)}
+        for side in (node.operands, node.results)
+    )
+    yield Dimension(operands, results)
 
 
 def _custom_call(node: Node) -> list[Dimension] | None:
@@ -291,7 +288,11 @@ _RULES: dict[str, Callable[[Node], Iterable[Dimension]]] = {
     "stablehlo.dot": _dot,
     "stablehlo.dot_general": _dot,
     "stablehlo.convolution": _convolution,
-    "chlo.scan": _scan,
+    "stablehlo.get_dimension_size": lambda node: (
+        Dimension({0: dim}, {})
+        for dim in range(_rank(node))
+        if dim != attribute_value(node.op, "dimension")
+    ),
     "stablehlo.bitcast_convert": lambda node: _leading(node, _rank(node)),
     "stablehlo.cholesky": lambda node: _leading(node, _rank(node) - 2),
     "stablehlo.triangular_solve": lambda node: _leading(node, _rank(node) - 2),
@@ -306,13 +307,12 @@ _RULES: dict[str, Callable[[Node], Iterable[Dimension]]] = {
     "stablehlo.dynamic_update_slice": lambda node: _aligned(
         node, _differing(node.operands[0].shape, node.operands[1].shape)
     ),
+    **dict.fromkeys(kinds.stablehlo_ops("batch_norm_grad batch_norm_training"), _by_feature),
     "stablehlo.batch_norm_inference": lambda node: _aligned(
         node, [attribute_value(node.op, "feature_index")], operands=[0]
     ),
     "@ApproxTopK": lambda node: _aligned(
         node, [entries(attribute(node.op, "mhlo.backend_config"))["reduction_dim"].value]
     ),
-    **dict.fromkeys(
-        ("chlo.top_k", "mhlo.topk", "@mhlo.topk"), lambda node: _leading(node, _rank(node) - 1)
-    ),
+    "@mhlo.topk": lambda node: _leading(node, _rank(node) - 1),
 }

@@ -25,6 +25,7 @@ from tenzr_mlir.ir.ops import (
     symbol_names,
     top_level,
 )
+from tenzr_mlir.ir.serialization import copy_module, read_module, to_portable
 from tenzr_mlir.model.call_graph import CALL, MANUAL, Function, Graph, Site
 from tenzr_mlir.model.model import FRONTEND_ATTRIBUTES
 from tenzr_mlir.model.scopes import Stack, Stage, read_stack
@@ -55,7 +56,7 @@ def flat_step(module: ir.Operation) -> Block:
 
 def _flatten(module: ir.Operation) -> None:
     """Inlines the step's calls, and gives each composite a decomposition of its own."""
-    op_index = OpIndex(module)
+    _lower_chlo(op_index := OpIndex(module))
     if not op_index.of_kind(CALL, COMPOSITE):
         return
     step = step_function(module)
@@ -63,6 +64,19 @@ def _flatten(module: ir.Operation) -> None:
     _erase_unused_functions(module)
     _separate_decompositions(module, step)
     _erase_unused_functions(module)
+
+
+def _lower_chlo(op_index: OpIndex) -> None:
+    """Lowers CHLO now as JAX would later, when the new ops would lack the loop's records."""
+    module = op_index.module
+    kinds = (kind for walk in op_index.walks for kind in walk.distinct_kinds)
+    if any(kind.startswith(("chlo.", "mhlo.")) for kind in kinds):
+        lowered = read_module(to_portable(copy_module(module)), module.context)
+        op_index.forget()
+        for function in top_level(module, "func.func").values():
+            function.erase()
+        for function in top_level(lowered.operation, "func.func").values():
+            function.clone(ip=ir.InsertionPoint(module.regions[0].blocks[0]))
 
 
 def _inline_into(graph: Graph) -> None:

@@ -15,7 +15,7 @@ otherwise the last trip's copy.
 from fractions import Fraction
 
 from tenzr_mlir.ir.bindings import SsaValue, ir, sdy, stablehlo
-from tenzr_mlir.ir.builders import CONSTRAINT
+from tenzr_mlir.ir.builders import CONSTANT, CONSTRAINT
 from tenzr_mlir.ir.ops import attribute, attribute_value
 from tenzr_mlir.model.call_graph import WHILE
 from tenzr_mlir.model.microbatch_records import BATCH_DIMS, LOOP_COUNT, ORDER
@@ -44,7 +44,7 @@ class _LoopBuilder:
 
     def build(self, step: Block) -> None:
         *nodes, end = step.nodes
-        for number, node in enumerate(nodes):
+        for number, node in enumerate(each for each in nodes if each.kind != CONSTANT):
             node.op.attributes[ORDER] = ir.IntegerAttr.get(self._i32, number)
         inside = set(self._placement.loop)
         outputs = {

@@ -11,9 +11,11 @@ from tenzr_mlir.ir.builders import CONSTANT
 from tenzr_mlir.ir.op_index import OpIndex
 from tenzr_mlir.ir.ops import attribute, attribute_value, remove_attribute
 from tenzr_mlir.ir.serialization import verify
+from tenzr_mlir.model.call_graph import WHILE
 from tenzr_mlir.model.guards import remove_guards
 from tenzr_mlir.model.microbatch_records import (
     BATCH_DIMS,
+    COPIED_CARRIES,
     LOOP_COUNT,
     LOOP_OP,
     MICROBATCHES,
@@ -22,7 +24,7 @@ from tenzr_mlir.model.microbatch_records import (
 )
 from tenzr_mlir.passes.microbatching.loop_ops import main_operand
 from tenzr_mlir.passes.microbatching.op_kinds import IDENTITIES
-from tenzr_mlir.passes.microbatching.op_tree import Block, Node, Value, read_step
+from tenzr_mlir.passes.microbatching.op_tree import Block, Node, Use, Value, read_step
 from tenzr_mlir.passes.microbatching.resize import resize_values, update_attributes
 from tenzr_mlir.passes.microbatching.trip_index import remove_trip_argument
 from tenzr_mlir.passes.utils.kernel_wrapper import unwrap_kernels
@@ -63,21 +65,20 @@ def _merge(step: Block, loop: Node) -> None:
     every = [node for top in step.nodes for node in top.walk()]
     added = {node for node in every if LOOP_OP in node.op.attributes}
     own = [node for node in every if node not in added]
+    at = step.nodes.index(loop)
+    flat = [*step.nodes[:at], *loop.blocks[1].nodes, *step.nodes[at + 1 : -1]]
+    originals = _copied_results(flat, added)
     for node in own:
         for position, value in enumerate(node.operands):
             if value.producer in added:
-                node.op.operands[position] = _source(value, added).ssa
+                node.op.operands[position] = _source(value, added, originals).ssa
     _restore_sizes(own, attribute_value(loop.op, LOOP_COUNT))
-    at = step.nodes.index(loop)
-    flat = [*step.nodes[:at], *loop.blocks[1].nodes, *step.nodes[at + 1 : -1]]
-    # Serializing may merge equal constants, so the step may now use one that was added.
-    kept = [n for n in flat if n not in added or (n.kind == CONSTANT and _is_used(n, added))]
-    for node in _in_order(kept, loop):
+    for node in _in_order([each for each in flat if each not in added]):
         node.op.move_before(step.nodes[-1].op)
         remove_attribute(node.op, ORDER)
     for node in reversed(every):
-        if node.kind == CONSTANT and _is_used(node, added):
-            remove_attribute(node.op, LOOP_OP)
+        if node.kind == CONSTANT and not any(node.op.result.uses):
+            node.op.erase()
         elif TAKES_TRIP in node.op.attributes:
             remove_trip_argument(node.op)
         elif node in added:
@@ -86,16 +87,26 @@ def _merge(step: Block, loop: Node) -> None:
             node.op.erase()
 
 
-def _source(value: Value, added: set[Node]) -> Value:
-    while (node := value.producer) in added and node is not None and node.operands:
-        value = (
-            value.edge.sources[1].value if value.edge else node.operands[main_operand(node.kind)]
-        )
+def _copied_results(nodes: list[Node], added: set[Node]) -> dict[Value, Value]:
+    """Returns the value that each result of a copied loop stands for."""
+    numbered = {attribute_value(each.op, ORDER): each for each in nodes}
+    originals: dict[Value, Value] = {}
+    for number, copy in numbered.items():
+        if (carries := attribute(copy.op, COPIED_CARRIES)) is not None:
+            earlier = (numbered.get(each) for each in range(number or 0, -1, -1))
+            loop = next((each for each in earlier if each not in added), None)
+            if loop is None or loop.kind != WHILE:
+                raise TenzrError(f"{_EDITED}.")
+            originals |= dict(zip(copy.results, (loop.results[n] for n in carries), strict=True))
+    return originals
+
+
+def _source(value: Value, added: set[Node], originals: dict[Value, Value]) -> Value:
+    while (node := value.producer) is not None and node in added and node.operands:
+        if value in originals:
+            return originals[value]
+        value = (value.edge.sources[1] if value.edge else Use(node, main_operand(node.kind))).value
     return value
-
-
-def _is_used(constant: Node, added: set[Node]) -> bool:
-    return any(use.node not in added for use in constant.results[0].uses)
 
 
 def _restore_sizes(nodes: list[Node], count: int) -> None:
@@ -113,23 +124,11 @@ def _restore_sizes(nodes: list[Node], count: int) -> None:
         update_attributes(node)
 
 
-def _in_order(nodes: list[Node], loop: Node) -> list[Node]:
+def _in_order(nodes: list[Node]) -> list[Node]:
     """Sorts top-level ops by their numbers. One that has none follows the op before it."""
-    numbers: dict[Node, float] = {}
+    numbers: dict[Node, int] = {}
     number = -1
     for node in nodes:
         stated = attribute_value(node.op, ORDER)
         numbers[node] = number = number if stated is None else stated
-    for node in nodes:
-        if node.kind == CONSTANT:  # a merged one must precede the users of both
-            users = (_outermost(use.node, loop) for use in node.results[0].uses)
-            first = min((numbers[each] for each in users if each in numbers), default=None)
-            if first is not None and first <= numbers[node]:
-                numbers[node] = first - 0.5
     return sorted(nodes, key=numbers.__getitem__)
-
-
-def _outermost(node: Node, loop: Node) -> Node:
-    while node.parent is not None and node.parent is not loop:
-        node = node.parent
-    return node

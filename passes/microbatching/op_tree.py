@@ -47,6 +47,16 @@ class Use(NamedTuple):
     def value(self) -> Value:
         return self.node.operands[self.position]
 
+    def redirect(self, value: Value) -> None:
+        """Makes the op read another top-level value, in the tree and in the module."""
+        old, top = self.value, self.node.top
+        old.uses.remove(self)
+        value.uses.append(self)
+        if top is not self.node:
+            top.captured[top.captured.index(old)] = value
+        self.node.operands[self.position] = value
+        self.node.op.operands[self.position] = value.ssa
+
 
 class Edge(NamedTuple):
     """A data-flow edge: its targets are copies of its sources, as a loop's carry is."""

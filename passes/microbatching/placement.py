@@ -11,20 +11,16 @@ more kinds of op could be on either side, and go in because that takes less memo
 
 from typing import NamedTuple
 
-from tenzr_mlir.ir.ops import attribute_value
-from tenzr_mlir.model.call_graph import CALL
 from tenzr_mlir.passes.microbatching import op_kinds as kinds
 from tenzr_mlir.passes.microbatching.labels import Labeling, Partial, Rows
 from tenzr_mlir.passes.microbatching.op_kinds import stablehlo_ops
 from tenzr_mlir.passes.microbatching.op_tree import Block, Node, Value
-from tenzr_mlir.passes.microbatching.refusals import refusal
+from tenzr_mlir.passes.microbatching.refusals import repeats_effect
 from tenzr_mlir.support.errors import TenzrError
 
 _VIEWS = kinds.IDENTITIES | stablehlo_ops("reshape slice transpose")
 _BEFORE_ACCUMULATING = _VIEWS | stablehlo_ops("add convert reduce subtract")
 _RECOMPUTED = _VIEWS | kinds.ELEMENTWISE | {kinds.BROADCAST, kinds.IOTA, kinds.UNINITIALIZED}
-# A call that was not inlined may hide any of the others.
-_EFFECTS = stablehlo_ops("infeed outfeed recv rng send") | {CALL}
 
 
 class Placement(NamedTuple):
@@ -60,10 +56,10 @@ def place_ops(step: Block, labeling: Labeling) -> Placement:
         if node in needed and node.kind in _RECOMPUTED and _only_read_in(node, loop):
             loop.add(node)
     for node in nodes:
-        if node in loop:
-            _check_effects(node)
-        else:
+        if node not in loop:
             labeling.forget(node)
+        elif effect := next(filter(kinds.has_effect, node.walk()), None):
+            raise repeats_effect(effect)
     return Placement(
         [node for node in nodes if node in needed and node not in loop],
         [node for node in nodes if node in loop],
@@ -108,10 +104,3 @@ def _shrinks_accumulators(node: Node, loop: set[Node], labeling: Labeling) -> bo
         and len(each.uses) == 1
         for each in partial
     )
-
-
-def _check_effects(top: Node) -> None:
-    for node in top.walk():
-        is_opaque = node.kind.startswith("@") and node.kind not in _RECOMPUTED
-        if node.kind in _EFFECTS or (is_opaque and attribute_value(node.op, "has_side_effect")):
-            raise refusal(node, "has an effect, which every microbatch would repeat.")

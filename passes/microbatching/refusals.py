@@ -6,7 +6,7 @@ from tenzr_mlir.kernels.lookup import kernel_of
 from tenzr_mlir.model.call_graph import MANUAL
 from tenzr_mlir.model.scopes import read_stack
 from tenzr_mlir.passes.microbatching.dimensions import dimensions_of
-from tenzr_mlir.passes.microbatching.op_kinds import RESHAPE
+from tenzr_mlir.passes.microbatching.op_kinds import RESHAPE, has_effect
 from tenzr_mlir.passes.microbatching.op_tree import COMPOSITE, Node
 from tenzr_mlir.plan.match.conditions import short_op
 from tenzr_mlir.support.errors import TenzrError, quote
@@ -38,11 +38,17 @@ def cannot_split(node: Node, position: int, dim: int) -> TenzrError:
         shape = list(node.results[0].shape)
         problem = f"spreads each microbatch, in {where}, over several dimensions of {shape}."
         return refusal(node, f"{problem} Another count may fit.")
+    if has_effect(node):
+        return repeats_effect(node)
     if dimensions_of(node) is not None:
         return refusal(node, f"works across the batch, which is {where}. So examples interact.")
     if (kernel := kernel_of(node.op)) is not None and kernel.obstacle:
         return refusal(node, f"cannot be split, because {kernel.obstacle}. {kernel.remedy}".strip())
     return refusal(node, "reads the batch, and is not known to treat each example on its own.")
+
+
+def repeats_effect(node: Node) -> TenzrError:
+    return refusal(node, "has an effect, which every microbatch would repeat.")
 
 
 def pairs_examples(node: Node) -> TenzrError:

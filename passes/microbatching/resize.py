@@ -5,7 +5,7 @@ from fractions import Fraction
 
 from tenzr_mlir.factors.sharding_rule import RULE_ATTRIBUTE, rule_from_attribute, rule_to_attribute
 from tenzr_mlir.ir.bindings import ir, stablehlo
-from tenzr_mlir.ir.ops import attribute, update_signature
+from tenzr_mlir.ir.ops import attribute, attribute_value, blocks, nested_ops, update_signature
 from tenzr_mlir.kernels import cudnn
 from tenzr_mlir.kernels.kernel import shape_of
 from tenzr_mlir.passes.microbatching.op_kinds import GATHER
@@ -34,6 +34,8 @@ def update_attributes(node: Node) -> None:
     """Makes the other attributes agree with the op's types, once all of those are final."""
     op = node.op
     if node.kind == COMPOSITE:
+        if attribute_value(op, "name") == "chlo.scan":
+            _update_scan_body(op)
         update_signature(node.blocks[0].owner)
     elif node.kind == GATHER:
         _update_slice_sizes(op)
@@ -57,6 +59,16 @@ def _update_slice_sizes(gather: ir.Operation) -> None:
     for dim, offset in zip(sliced, dims.offset_dims, strict=True):
         sizes[dim] = result[offset]
     gather.attributes["slice_sizes"] = ir.DenseI64ArrayAttr.get(sizes)
+
+
+def _update_scan_body(scan: ir.Operation) -> None:
+    """The body of a cumulative op is elementwise, on tensors that have the shape of its carry."""
+    shape = list(shape_of(scan.results[len(scan.results) - 1]))
+    arguments = [each for block in blocks(scan) for each in block.arguments]
+    for value in (*arguments, *(each for op in nested_ops(scan)[1:] for each in op.results)):
+        if shape_of(value):
+            element = ir.RankedTensorType(value.type).element_type
+            value.set_type(ir.RankedTensorType.get(shape, element))
 
 
 def _update_groups(convolution: ir.Operation) -> None:

@@ -16,7 +16,7 @@ from tenzr_mlir.model.call_graph import CALL, KERNEL_WRAPPER, Frame, Graph, Node
 from tenzr_mlir.model.dataflow import arguments_read, shape_computations
 from tenzr_mlir.model.export_signature import ExportSignature
 from tenzr_mlir.model.guards import GUARD
-from tenzr_mlir.model.microbatch_records import LOOP_OP
+from tenzr_mlir.model.microbatch_records import LOOP_OP, MICROBATCHES, whole_type
 from tenzr_mlir.model.scopes import Scope, Stack, Stage
 from tenzr_mlir.model.signature import read_signature
 from tenzr_mlir.model.tensors import Slot
@@ -67,6 +67,9 @@ class Model:
         self.entry = entry_function(module, entry)
         self.signature = read_signature(module, export_signature, entry)
         self._type_of = cache(tensor_type)
+        record = attribute(module, MICROBATCHES)
+        trips = entries(record if isinstance(record, ir.DictAttr) else None).get("count")
+        self._microbatches: int = getattr(trips, "value", 0)
         self._node_provenance: dict[Node, tuple[str, bool]] = {}
         self._arguments_read: dict[Site, list[Slot]] = {}
         self._shape_computations: dict[Frame, set[SsaValue]] = {}
@@ -156,7 +159,8 @@ class Model:
         sizes = self._shape_values(site.frame)
         for index in range(len(values)):
             value = values[index]
-            if (tensor := self._type_of(value.type)) and not (sizes and value in sizes):
+            type = whole_type(value, self._microbatches) if self._microbatches else value.type
+            if (tensor := self._type_of(type)) and not (sizes and value in sizes):
                 yield index, tensor
 
     def _provenance(self, site: Site) -> tuple[str, tuple[str, ...]]:

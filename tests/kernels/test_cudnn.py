@@ -137,3 +137,15 @@ def test_export_leaves_jax_as_it_was():
     # It is a SystemError if the CUDA plugin is installed, but cuDNN is not.
     with pytest.raises((RuntimeError, SystemError)):
         jax.export.export(jax.jit(attend), platforms=["cuda"])(query)
+
+
+def test_in_microbatches_the_calls_are_those_for_a_shard_of_one():
+    def attributes(program):
+        shapes, found = calls(program)
+        return shapes, [{k: v for k, v in e.items() if not k.startswith("tenzr.")} for e in found]
+
+    table = tz.Microbatches(4, "**/{query,key,value}")
+    program = by_batch_and_heads(step(inputs(16, bias="1n")), microbatches=table)
+    assert attributes(program) == calls(step(inputs(2, 4, 1, bias="1n")))
+    whole = by_batch_and_heads(program, microbatches={"count": 1})
+    assert calls(whole) == calls(step(inputs(8, 4, 1, bias="1n")))

@@ -238,3 +238,16 @@ def test_a_table_that_does_not_fit_is_an_error(changes, message):
 def test_export_asks_for_the_names_of_unknown_kernels():
     with pytest.raises(tz.TenzrError, match="kernels="):
         tz.export(norm, X, SCALE)
+
+
+def test_declared_kernels_run_in_microbatches():
+    def model(x, scale):
+        return totals(norm(x, scale))
+
+    source, table = export(model, X, SCALE), tz.Microbatches(2, "x")
+    kernels = [NORM, {**TOTALS, "summed": ["b", "s"]}]
+    program = tz.shard(source, tz.Plan(MESH, {"x": ["a"]}, kernels=kernels, microbatches=table))
+    assert_close(program(X, SCALE), jax.jit(model)(X, SCALE))
+    assert local_shapes(program) == [(2, 12, 16)] * 2
+    with pytest.raises(tz.TenzrError, match=r"@norm .* cannot be split.* \[\[kernels\]\] table"):
+        tz.shard(source, tz.Plan(MESH, microbatches=table))

@@ -1,0 +1,212 @@
+"""Steps in microbatches on eight devices, against their unsplit numbers."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from generated.microbatches import KINDS, REFUSED, SKIPPED, outcome
+from jax import lax
+from steps import BATCH, dropout, language_inputs, language_model
+from support import MESH, assert_close, assert_layout, export, normal, plan
+
+import tenzr_mlir as tz
+from tenzr_mlir.ir.ops import nested_ops
+from tenzr_mlir.ir.serialization import read_module, to_portable
+from tenzr_mlir.kernels.kernel import shape_of
+
+W, X = normal(6, 6), normal(BATCH, 4, 6)
+LABELS = np.random.default_rng(0).integers(0, 6, (BATCH, 4), np.int32)
+SPLIT = plan({"{x,labels}": ["data"]}, microbatches={"count": 4, "args": "{x,labels}"})
+
+
+def checked(program, step, *inputs):
+    """Returns the program's results, if they are the step's. LLVM is spared its optimizations."""
+    jit = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+    results = jit(program.to_exported().call, in_shardings=program.in_shardings())(*inputs)
+    assert_close(results, jit(step)(*inputs))
+    return results
+
+
+def shapes_in_loop(program):
+    """Returns the shapes that the step's own ops make in the loop over microbatches."""
+    module = program.to_module()
+    (loop,) = (
+        op for op in nested_ops(module.operation) if "tenzr.microbatch_count" in op.attributes
+    )
+    own = (op for op in nested_ops(loop) if "tenzr.microbatch_op" not in op.attributes)
+    return {shape_of(result) for op in own for result in op.results}
+
+
+@pytest.mark.parametrize(("scanned", "remat"), [(False, True), (True, False)])
+def test_a_language_model(scanned, remat):
+    step, inputs = language_model(scanned, remat), language_inputs()
+    rules = {"{tokens,labels}": ["data"], "**/up": [None, None, "model"]}
+    microbatches = tz.Microbatches(4, "{tokens,labels}")
+    source = export(step, *inputs)
+    program = tz.shard(source, plan(rules, {"result/2": ["data"]}, microbatches=microbatches))
+    results = checked(program, step, *inputs)
+    assert_layout(results[2], "data")
+    # Not even the random bits exist for the whole batch, and no rows move between devices.
+    module = program.to_module()
+    every = {shape_of(v) for op in nested_ops(module.operation) for v in op.results}
+    assert (24, 16) in every and (96, 16) not in every
+    along_data = {each.kind for each in tz.explain(program).collectives if "data" in each.axes}
+    assert along_data == {"all-reduce"}
+
+
+def gradient(loss):
+    return lambda w, x, labels: jax.value_and_grad(loss)(w, x, labels)
+
+
+def masked_mean(w, x, labels):
+    return (jnp.tanh(x @ w).sum(-1) * (labels > 0)).sum() / jnp.maximum((labels > 0).sum(), 1)
+
+
+def rematerialized_head(w, x, labels):
+    return jax.checkpoint(masked_mean)(w, jnp.tanh(x @ w), labels)
+
+
+def chunked_loss(w, x, labels):
+    def chunk(sums, inputs):
+        mask = inputs[1] > 0
+        return (sums[0] + (jnp.tanh(inputs[0] @ w).sum(-1) * mask).sum(), sums[1] + mask.sum()), ()
+
+    (total, count), _ = lax.scan(chunk, (1.0, 1), (x.swapaxes(0, 1), labels.T))
+    return total / count
+
+
+def indexed_loss(w, x, labels):
+    logits = jax.nn.log_softmax(x @ w)
+    flat = logits.reshape(-1, 6)[jnp.arange(labels.size), labels.ravel()]
+    return flat.mean() + logits[:, 0][jnp.arange(BATCH), labels[:, 0]].sum()
+
+
+def paired_loss(w, x, labels):
+    scores = jnp.tanh(jnp.concatenate([x, x * labels[..., None]]) @ w).sum((1, 2))
+    return jax.nn.log_sigmoid(scores[:BATCH] - scores[BATCH:]).mean()
+
+
+def conditional_loss(w, x, labels):
+    return lax.cond(w.sum() < 9, lambda: jnp.sin(x @ w).sum(), lambda: w.sum() * labels.sum())
+
+
+def reparameterized_scan(w, x, labels):
+    def layer(x, own):
+        return jnp.tanh(x @ (w + own.T @ own / jnp.linalg.norm(own))), jnp.sum(own * own)
+
+    y, penalties = lax.scan(layer, x, jnp.stack([w, -w]))
+    return (y.sum(-1) * labels).mean() + penalties.sum()
+
+
+def convolved(w, x, labels):
+    dense = lax.conv(x[:, None], w[:, :4].reshape(6, 1, 2, 2), (1, 1), "SAME")
+    depthwise = w[:, :2].reshape(6, 1, 2, 1)
+    y = lax.conv_general_dilated(dense, depthwise, (1, 2), "SAME", feature_group_count=6)
+    pooled = lax.reduce_window(y, -jnp.inf, lax.max, (1, 1, 2, 1), (1, 1, 2, 1), "VALID")
+    return (pooled.sum((1, 2, 3)) * labels[:, 0]).mean()
+
+
+def clipped_by_example(w, x, labels):
+    each = jax.vmap(lambda x, y: jax.grad(convolved)(w, x[None], y[None]))(x, labels)
+    return (each / jnp.maximum(jnp.linalg.norm(each, axis=(1, 2), keepdims=True), 1)).sum(0)
+
+
+def reductions(w, x, labels):
+    y = x @ w
+    ints, small = labels * 7 - 50, (labels + 200).astype("uint8")
+    return (
+        *((each.max(0), each.min(0)) for each in (y - 9, y + 9, ints, small)),
+        ((y > 0.3).any(0), (y > -0.3).all(0), (1 + y).prod(0), (y + 1j).sum(0)),
+        (w.at[labels].add(y), w.at[labels].max(y), y.sum(0, initial=3.0)),
+    )
+
+
+def positions(w, x, labels):
+    rows = jnp.arange(BATCH)[:, None] * labels + jnp.arange(labels.size).reshape(labels.shape)
+    noise = jax.random.normal(jax.random.key(0, impl="rbg"), x.shape)
+    return rows, x @ w * jnp.linspace(0, 1, BATCH)[:, None, None] + noise, x
+
+
+def composites(w, x, labels):
+    y = lax.erf(lax.erf(x @ w))
+    square = jnp.einsum("bsd,bse->bde", y, y) + jnp.eye(6)
+    return lax.top_k(y, 2), jnp.cumsum(y, 1), jnp.linalg.cholesky(square), jnp.sort(labels)
+
+
+def under_shard_map(w, x, labels):
+    spec = jax.P("data")
+
+    @partial(jax.shard_map, mesh=MESH.to_jax(), in_specs=(jax.P(), spec), out_specs=spec)
+    def layer(w, x):
+        return dropout(x @ w, jax.random.fold_in(jax.random.key(0), lax.axis_index("data")))
+
+    return (layer(w, x).sum(-1) * labels).mean()
+
+
+LOSSES = (
+    *(rematerialized_head, chunked_loss, indexed_loss, paired_loss, conditional_loss),
+    *(reparameterized_scan, convolved, under_shard_map),
+)
+STEPS = {each.__name__: gradient(each) for each in LOSSES} | {
+    each.__name__: each for each in (clipped_by_example, reductions, positions, composites)
+}
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_a_kind_of_step(name):
+    source = export(STEPS[name], W, X, LABELS)
+    program = tz.shard(source, SPLIT)
+    checked(program, STEPS[name], W, X, LABELS)
+    assert not any(
+        shape[:1] == (BATCH,) and shape[1:] == (4, 6) for shape in shapes_in_loop(program)
+    )
+    assert tz.shard(program, SPLIT).to_bytes() == program.to_bytes()
+
+
+@pytest.mark.parametrize("step", [gradient(chunked_loss), composites])
+def test_a_lowered_module_is_split_and_survives_serialization(step):
+    """It still has CHLO ops, and serializing merges and moves constants."""
+    program = tz.shard(jax.jit(step).lower(W, X, LABELS), SPLIT)
+    stored = read_module(to_portable(program.to_module()))
+    again = tz.shard(stored, plan(microbatches={"count": 2, "args": "{x,labels}"}))
+    assert_close(jax.tree.leaves(again(W, X, LABELS)), jax.tree.leaves(jax.jit(step)(W, X, LABELS)))
+
+
+def test_a_step_for_several_platforms_is_split_inside_its_wrapper():
+    step = gradient(masked_mean)
+    program = tz.shard(
+        jax.export.export(jax.jit(step), platforms=["cuda", "cpu"])(W, X, LABELS), SPLIT
+    )
+    checked(program, step, W, X, LABELS)
+    assert (4, 4, 6) in shapes_in_loop(program)
+
+
+@pytest.mark.parametrize("is_exported", [False, True])
+def test_the_composites_of_a_gpu_are_resized(is_exported):
+    def step(x):
+        return jnp.cumsum(x, 1), lax.top_k(x, 2), lax.erf(x)
+
+    def on_gpu(x):
+        if is_exported:
+            return jax.export.export(jax.jit(step), platforms=["cuda"])(x)
+        return jax.jit(step).trace(x).lower(lowering_platforms=("cuda",))
+
+    program = tz.shard(on_gpu(X), plan(microbatches={"count": 4, "args": "x"}))
+    assert {shape[0] for shape in shapes_in_loop(program) if shape} == {BATCH // 4}
+
+
+def test_16_bit_gradients_are_accumulated_in_32_bits():
+    """In bf16, 256 + 1 is 256."""
+    w, x = jnp.ones(4, "bfloat16"), jnp.ones((512, 4), "bfloat16")
+    source = export(lambda w, x: jax.grad(lambda w: (x @ w).sum())(w), w, x)
+    program = tz.shard(source, plan(microbatches={"count": 512, "args": "x"}))
+    assert_close(program(w, x), jnp.full(4, 512, "bfloat16"))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_generated_programs_are_right_or_refused(kind):
+    outcomes = [outcome(seed, kind) for seed in range(3)]
+    assert all(each in (None, SKIPPED) or each.startswith(REFUSED) for each in outcomes), outcomes
+    assert outcomes.count(None) >= (2 if kind == "step" else 1)
