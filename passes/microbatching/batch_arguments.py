@@ -27,6 +27,7 @@ from tenzr_mlir.support.errors import TenzrError
 _MOST_TRIED = 12  # each takes a walk of the step
 # A weight can be split too, but only the products next to it then have rows.
 _LEAST_SHARE = 0.4
+_INDICES = ("i32", "i64")
 _NO_BATCH = "No argument looks like a batch."
 
 
@@ -109,22 +110,22 @@ def infer_batch_arguments(module: ir.Operation, signature: Signature) -> BatchAr
 def _candidates(signature: Signature) -> tuple[list[Slot], list[Slot]]:
     """Returns the arguments that may be data, and those that look like state, likeliest first.
 
-    State has a result of its type, which is its new value or its gradient. Data is more often made
-    of integers than weights are, and comes in smaller trees.
+    State has a result of its type, which is its new value or its gradient. But indices, such as
+    tokens, are data even then. Data also comes in smaller trees than weights do.
     """
     arguments = [each for each in signature.arguments if each.position is not None]
     trees = Counter(_tree(each) for each in arguments)
     results = Counter(each.type for each in signature.results)
     mirrored = []
     for slot in sorted(arguments, key=lambda each: (not each.is_donated, -trees[_tree(each)])):
-        if results[slot.type] > 0:
+        if results[slot.type] > 0 and slot.type.dtype not in _INDICES:
             results[slot.type] -= 1
             mirrored.append(slot.number)
     # One such argument alone may be the input of a model that keeps its shape.
     is_state = set(mirrored if len(mirrored) > 1 else ())
     ranked = sorted(
         (each for each in arguments if _size(each) > 1),
-        key=lambda each: (each.type.dtype not in ("i32", "i64"), trees[_tree(each)], -each.number),
+        key=lambda each: (each.type.dtype not in _INDICES, trees[_tree(each)], -each.number),
     )
     return (
         [each for each in ranked if each.number not in is_state],

@@ -19,7 +19,7 @@ from collections.abc import Sequence
 from tenzr_mlir.ir.bindings import ir
 from tenzr_mlir.model.tensors import Slot
 from tenzr_mlir.passes.microbatching import refusals
-from tenzr_mlir.passes.microbatching.cheap_totals import cheap_ops_behind
+from tenzr_mlir.passes.microbatching.cheap_totals import cheap_ops_behind, copy_shared_ops
 from tenzr_mlir.passes.microbatching.labels import Label, Labeling, Partial, Rows, Total
 from tenzr_mlir.passes.microbatching.linearity import linear_operands
 from tenzr_mlir.passes.microbatching.loop_fission import copy_part
@@ -44,7 +44,7 @@ def follow_batch(
 ) -> tuple[Block, Labeling]:
     """Labels the values that depend on these arguments.
 
-    To compute a total first, it may copy part of a loop or bypass a barrier. So it also returns the
+    To compute a total first, it may copy some ops or bypass a barrier. So it also returns the
     step's tree, which may be a new one.
 
     Raises:
@@ -52,20 +52,21 @@ def follow_batch(
     """
     while True:
         try:
-            return step, _BatchFlow(step_arguments(module, step, batch), count).run(step)
+            return step, _BatchFlow(step, step_arguments(module, step, batch), count).run()
         except _StaleTree:
             step = read_step(module)
 
 
 class _BatchFlow:
-    def __init__(self, batch: Sequence[Value], count: int) -> None:
+    def __init__(self, step: Block, batch: Sequence[Value], count: int) -> None:
+        self._step = step
         self._found = Labeling(count, dict.fromkeys(batch, Rows(0)))
         self._labels, self._wanted = self._found.labels, self._found.wanted
         self._whole = set(batch)  # their users read rows, but they exist for the whole batch
         self._cheap_size = max((math.prod(each.shape) for each in batch), default=0)
 
-    def run(self, step: Block) -> Labeling:
-        for node in step.nodes[:-1]:
+    def run(self) -> Labeling:
+        for node in self._step.nodes[:-1]:
             self._visit_top_level(node)
         for value in self._whole:
             del self._labels[value]
@@ -184,6 +185,8 @@ class _BatchFlow:
             raise _StaleTree
         for use, source in cheap.past_barriers:
             use.redirect(source)
+        if copy_shared_ops(self._step, cheap.nodes, self._cheap_size):
+            raise _StaleTree
         for node in cheap.nodes:
             rows = {v: each for v in node.results if isinstance(each := self._labels.get(v), Rows)}
             self._found.forget(node)

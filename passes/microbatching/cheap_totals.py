@@ -8,16 +8,18 @@ import math
 from collections.abc import Mapping, Set
 from typing import NamedTuple
 
+from tenzr_mlir.ir.bindings import ir
 from tenzr_mlir.kernels.targets import is_kernel
 from tenzr_mlir.model.call_graph import WHILE
 from tenzr_mlir.model.dataflow import BARRIER
+from tenzr_mlir.model.microbatch_records import COPIED_RESULTS, LOOP_OP
 from tenzr_mlir.passes.microbatching import op_kinds as kinds
 from tenzr_mlir.passes.microbatching.labels import Label, Rows
 from tenzr_mlir.passes.microbatching.loop_fission import LoopPart, part_for
-from tenzr_mlir.passes.microbatching.op_tree import COMPOSITE, Node, Use, Value
+from tenzr_mlir.passes.microbatching.op_tree import COMPOSITE, Block, Node, Use, Value
 
 # XLA fuses these into a reduction, so their results take no memory however large they are.
-_FUSED = kinds.ELEMENTWISE | kinds.IDENTITIES | {kinds.BROADCAST, kinds.RESHAPE}
+_FUSED = kinds.ELEMENTWISE | kinds.IDENTITIES | {kinds.BROADCAST, kinds.IOTA, kinds.RESHAPE}
 
 
 class CheapOps(NamedTuple):
@@ -80,3 +82,27 @@ def _before_barriers(value: Value) -> Value:
     while value.edge and value.producer and value.producer.kind == BARRIER:
         value = value.edge.sources[0].value
     return value
+
+
+def copy_shared_ops(step: Block, cheap: Set[Node], size: int) -> bool:
+    """Gives the cheap ops their own copy of each large value that others read too.
+
+    One-hot labels may be both summed and multiplied by the logits. The sum's copy is fused into it,
+    whereas a shared value would be stored for the whole batch. Returns whether any was copied.
+    """
+    first, copies = set(cheap), dict[Node, ir.Operation]()
+    for node in reversed(step.nodes):
+        if node.kind not in _FUSED or node.blocks or math.prod(node.results[0].shape) <= size:
+            continue
+        uses = node.results[0].uses
+        if not (own := [use for use in uses if use.node in first]):
+            continue
+        first.add(node)
+        if any(use.node not in first or use.node in copies for use in uses):
+            context = node.op.context
+            copy = copies[node] = node.op.clone(ip=ir.InsertionPoint.after(node.op)).operation
+            copy.attributes[LOOP_OP] = ir.UnitAttr.get(context)
+            copy.attributes[COPIED_RESULTS] = ir.DenseI64ArrayAttr.get([0], context)
+            for use in own:
+                copies.get(use.node, use.node.op).operands[use.position] = copy.result
+    return bool(copies)

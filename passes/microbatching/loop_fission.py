@@ -13,7 +13,7 @@ from typing import NamedTuple
 from tenzr_mlir.ir.bindings import SsaValue, ir
 from tenzr_mlir.ir.ops import nested_ops
 from tenzr_mlir.model.call_graph import WHILE
-from tenzr_mlir.model.microbatch_records import COPIED_CARRIES, LOOP_OP
+from tenzr_mlir.model.microbatch_records import COPIED_RESULTS, LOOP_OP
 from tenzr_mlir.passes.microbatching.op_tree import Node, Value
 
 
@@ -53,7 +53,7 @@ def copy_part(part: LoopPart) -> None:
     context, operands = loop.op.context, [loop.operands[n].ssa for n in part.carries]
     types, at = [each.type for each in operands], ir.InsertionPoint.after(loop.op)
     attributes: dict[str, ir.Attribute] = {
-        COPIED_CARRIES: ir.DenseI64ArrayAttr.get(part.carries, context)
+        COPIED_RESULTS: ir.DenseI64ArrayAttr.get(part.carries, context)
     }
     with context, loop.op.location:
         copy = ir.Operation.create(WHILE, types, operands, attributes, regions=2, ip=at)

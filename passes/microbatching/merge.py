@@ -11,11 +11,10 @@ from tenzr_mlir.ir.builders import CONSTANT
 from tenzr_mlir.ir.op_index import OpIndex
 from tenzr_mlir.ir.ops import attribute, attribute_value, remove_attribute
 from tenzr_mlir.ir.serialization import verify
-from tenzr_mlir.model.call_graph import WHILE
 from tenzr_mlir.model.guards import remove_guards
 from tenzr_mlir.model.microbatch_records import (
     BATCH_DIMS,
-    COPIED_CARRIES,
+    COPIED_RESULTS,
     LOOP_COUNT,
     LOOP_OP,
     MICROBATCHES,
@@ -88,23 +87,25 @@ def _merge(step: Block, loop: Node) -> None:
 
 
 def _copied_results(nodes: list[Node], added: set[Node]) -> dict[Value, Value]:
-    """Returns the value that each result of a copied loop stands for."""
+    """Returns the value that each result of a copied op stands for."""
     numbered = {attribute_value(each.op, ORDER): each for each in nodes}
     originals: dict[Value, Value] = {}
     for number, copy in numbered.items():
-        if (carries := attribute(copy.op, COPIED_CARRIES)) is not None:
+        if (kept := attribute(copy.op, COPIED_RESULTS)) is not None:
             earlier = (numbered.get(each) for each in range(number or 0, -1, -1))
-            loop = next((each for each in earlier if each not in added), None)
-            if loop is None or loop.kind != WHILE:
+            original = next((each for each in earlier if each not in added), None)
+            if original is None or original.kind != copy.kind:
                 raise TenzrError(f"{_EDITED}.")
-            originals |= dict(zip(copy.results, (loop.results[n] for n in carries), strict=True))
+            originals |= dict(zip(copy.results, (original.results[n] for n in kept), strict=True))
     return originals
 
 
 def _source(value: Value, added: set[Node], originals: dict[Value, Value]) -> Value:
-    while (node := value.producer) is not None and node in added and node.operands:
+    while (node := value.producer) is not None and node in added:
         if value in originals:
             return originals[value]
+        if not node.operands:
+            raise TenzrError(f"{_EDITED}.")
         value = (value.edge.sources[1] if value.edge else Use(node, main_operand(node.kind))).value
     return value
 

@@ -77,6 +77,11 @@ def chunked_loss(w, x, labels):
     return total / count
 
 
+def one_hot_loss(w, x, labels):
+    wanted = jax.nn.one_hot(labels, 12)
+    return (wanted * jnp.tile(x @ w, 2)).sum() / wanted.sum()
+
+
 def indexed_loss(w, x, labels):
     logits = jax.nn.log_softmax(x @ w)
     flat = logits.reshape(-1, 6)[jnp.arange(labels.size), labels.ravel()]
@@ -172,6 +177,14 @@ def test_a_lowered_module_is_split_and_survives_serialization(step):
     stored = read_module(to_portable(program.to_module()))
     again = tz.shard(stored, plan(microbatches={"count": 2, "args": "{x,labels}"}))
     assert_close(jax.tree.leaves(again(W, X, LABELS)), jax.tree.leaves(jax.jit(step)(W, X, LABELS)))
+
+
+def test_a_large_value_behind_a_total_is_not_stored_for_the_whole_batch():
+    source = export(gradient(one_hot_loss), W, X, LABELS)
+    program = tz.shard(source, SPLIT)
+    checked(program, gradient(one_hot_loss), W, X, LABELS)
+    assert program.to_text(names=False).count("stablehlo.dynamic_slice") == 2  # of x and labels
+    assert tz.shard(program, SPLIT).to_bytes() == program.to_bytes()
 
 
 def test_a_step_for_several_platforms_is_split_inside_its_wrapper():
