@@ -16,12 +16,18 @@ from tenzr_mlir.passes.base import Pass
 from tenzr_mlir.passes.declare_mesh import declare_mesh
 from tenzr_mlir.passes.guard_xla_faults import guard_xla_faults, needs_guards
 from tenzr_mlir.passes.inject_constraints import inject_constraints
+from tenzr_mlir.passes.microbatch import microbatch
+from tenzr_mlir.passes.microbatching.doubts import microbatch_warnings
 from tenzr_mlir.passes.normalize import normalize
 from tenzr_mlir.passes.split_kernels import split_kernels
 from tenzr_mlir.passes.utils.options import PLAN, option
 from tenzr_mlir.plan.kernel_rule import declare_kernels
 from tenzr_mlir.plan.match.decide import Surroundings, decide
 from tenzr_mlir.plan.match.signature_rules import Placer
+from tenzr_mlir.plan.microbatches import (
+    LABEL,
+    recorded_microbatches,
+)
 from tenzr_mlir.plan.plan import Plan, as_plan, file_of
 from tenzr_mlir.plan.resolution import Resolution
 from tenzr_mlir.support.errors import located
@@ -31,7 +37,7 @@ from tenzr_mlir.support.errors import located
 class Shard(Pass):
     """Apply a plan: the pipeline that `tenzr shard` runs.
 
-    It does what tenzr-normalize, tenzr-declare-mesh, tenzr-inject-constraints,
+    It does what tenzr-normalize, tenzr-declare-mesh, tenzr-inject-constraints, tenzr-microbatch,
     tenzr-guard-xla-faults, tenzr-annotate-signature and tenzr-split-kernels do, for all the plan's
     rules at once, and records the plan.
 
@@ -56,8 +62,10 @@ def apply_plan(
     module: ir.Operation, plan: Plan, export_signature: ExportSignature | None, around: Surroundings
 ) -> Resolution:
     # Rules must see only the shardings that stay, so what goes is removed before deciding.
+    # They see the step on its whole batch, so it is split into microbatches only after them.
     with located(around.name):
-        op_index = normalize(module, plan.mesh, replace=plan.existing == "replace")
+        earlier = recorded_microbatches(module)
+        op_index = normalize(module, plan.mesh, replace=plan.existing == "replace", merge=True)
         if export_signature is None and _has_recorded_paths(module, plan):
             export_signature = recorded_signature(module)
         mesh = declare_mesh(module, plan.mesh)
@@ -70,6 +78,11 @@ def apply_plan(
         # One fault depends on the constraints, and the rules' are not in the module yet.
         has_faults = decisions.splits_size_one or needs_guards(model, mesh)
         inject_constraints(model.graph, decisions.assignments, decisions.overridden, mesh)
+        if table := plan.microbatches or (earlier if plan.existing == "keep" else None):
+            with located(LABEL):
+                microbatch(module, table, model.signature.arguments)
+            if table.count > 1:  # the functions may be new, and the shapes are
+                model, has_faults = Model(module, export_signature), True
         if has_faults:  # injecting may have cloned functions, so the module is read again
             guard_xla_faults([Model(module, export_signature)], mesh)
         annotate_signature(model, resolution, mesh)
@@ -87,7 +100,8 @@ def apply_plan(
             arguments, results = Placer(model.signature, plan).settle(answer)
             resolution = replace(resolution, arguments=arguments, results=results)
             annotate_signature(model, resolution, mesh)
-    return resolution
+    doubts = microbatch_warnings(plan, table, earlier, model.signature.arguments, resolution)
+    return replace(resolution, notes=(*resolution.notes, *doubts))
 
 
 def _has_recorded_paths(module: ir.Operation, plan: Plan) -> bool:
