@@ -38,6 +38,8 @@ class Llama:
     uses_cudnn: bool = False
     zero: bool = False
     """Whether Adam's state is split along `data` even if the weights are not, as in ZeRO-1."""
+    microbatches: int = 1
+    """With several, gradients are accumulated in the source."""
     experts: int = 0
     """With some, the MLP is a mixture of experts with GShard's dispatch, and picks two a token."""
     expert_parallel: bool = False
@@ -63,6 +65,11 @@ class Llama:
             base, name = replace(self, data=data, model=tensor), f"{data} x tensor {tensor}"
             if self.decodes:
                 yield f"data {name}", base
+                continue
+            if self.batch > 8 * devices:  # far too much for one pass
+                for rows in (2, 4, 8) if tensor == 1 else (8,) * (tensor == 2):
+                    count = self.batch // data // rows
+                    yield f"FSDP {name}, {count} microbatches", replace(base, microbatches=count)
                 continue
             yield f"FSDP {name}", base
             if tensor > 1:
@@ -205,8 +212,18 @@ class Llama:
             wanted = jax.nn.one_hot(targets, self.vocabulary)
             return -(jax.nn.log_softmax(logits) * wanted).sum(-1).mean()
 
+        def accumulated(weights, *batch):
+            def add(total, ids):
+                ids = (self._constrain(each, DATA) for each in ids)
+                return jax.tree.map(jnp.add, total, jax.value_and_grad(loss)(weights, *ids)), None
+
+            count, zeros = self.microbatches, (0.0, jax.tree.map(jnp.zeros_like, weights))
+            parts = [each.reshape(-1, count, self.length).swapaxes(0, 1) for each in batch]
+            return jax.tree.map(lambda each: each / count, jax.lax.scan(add, zeros, parts)[0])
+
         def step(weights, mean, variance, tokens, targets):
-            value, gradient = jax.value_and_grad(loss)(weights, tokens, targets)
+            differentiate = accumulated if self.microbatches > 1 else jax.value_and_grad(loss)
+            value, gradient = differentiate(weights, tokens, targets)
             mean = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, mean, gradient)
             variance = jax.tree.map(lambda v, g: 0.95 * v + 0.05 * g * g, variance, gradient)
             weights = jax.tree.map(

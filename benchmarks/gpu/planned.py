@@ -24,6 +24,7 @@ _DECODE = replace(_8B, layers=8, scanned=False, decodes=True, fsdp=False, length
 CASES = {
     "8B, scanned, 8 GPUs": (replace(_8B, batch=16), 8),
     "8B, scanned, cuDNN, 8 GPUs": (replace(_8B, **_CUDNN), 8),
+    "8B, scanned, cuDNN, 8 GPUs, 256 sequences": (replace(_8B, batch=256, **_CUDNN), 8),
     "8B, scanned, 32 GPUs": (replace(_8B, batch=32), 32),
     "8B, scanned, 32 GPUs, 8 sequences": (_8B, 32),
     "8B, scanned, cuDNN, 32 GPUs, 16 sequences": (replace(_8B, batch=16, **_CUDNN), 32),

@@ -5,22 +5,22 @@ from typing import Any
 
 from tenzr_mlir.api.artifact import Artifact
 from tenzr_mlir.api.load import load
+from tenzr_mlir.api.plan_pins import Pins
 from tenzr_mlir.api.plan_scorer import PlanScorer
 from tenzr_mlir.api.plan_summary import comment_lines, comparison, describe_idle_axes
 from tenzr_mlir.api.program import artifact_of
 from tenzr_mlir.api.shard import apply_to_copy
 from tenzr_mlir.cost.hardware import Hardware, as_hardware, check_axes, platform_of
 from tenzr_mlir.ir.bindings import ir
-from tenzr_mlir.model.signature import read_signature
 from tenzr_mlir.model.types import describe_bytes
 from tenzr_mlir.opgraph.prepare import check_op_count
 from tenzr_mlir.opgraph.specialize import Specialization, symbols_of
-from tenzr_mlir.plan.plan import Plan, as_plan, revised
-from tenzr_mlir.plan.shared_arguments import with_arguments_from
+from tenzr_mlir.plan.plan import Plan, revised
 from tenzr_mlir.planner.candidates import starting_plans, with_whole_kernels
 from tenzr_mlir.planner.mesh_planner import MeshPlanner
+from tenzr_mlir.planner.microbatch_counts import MicrobatchCounts
 from tenzr_mlir.planner.selection import Selection
-from tenzr_mlir.sharding.mesh import describe_mesh, same_axes
+from tenzr_mlir.sharding.mesh import describe_mesh
 from tenzr_mlir.support.errors import TenzrError, located, quote, some, warn
 from tenzr_mlir.support.gc_pause import collector_paused
 from tenzr_mlir.support.units import memory_limit_of
@@ -52,6 +52,8 @@ def autoshard(
     compiler: Compiler | None = None,
     arguments_only: bool = False,
     args_from: Plan | None = None,
+    microbatches: int | None = None,
+    batch_args: str | None = None,
 ) -> Plan:
     """Finds a fast, short and lean plan by the model of time. The same input gives the same plan.
 
@@ -71,6 +73,10 @@ def autoshard(
         arguments_only: Find a plan with no value rules, whose specs `jax.jit` can take as they are.
         args_from: The plan of a program with the same weights. Its argument rules are pinned, less
             those that do not apply here.
+        microbatches: How many the step runs in. By default it is one, unless more are needed to
+            meet the limit, or let a faster layout meet it.
+        batch_args: A pattern for the arguments that microbatches split. By default they are
+            inferred.
 
     Returns:
         A plan of ordinary rules. Its comment gives its step time, and whatever was guessed.
@@ -85,14 +91,14 @@ def autoshard(
     module = artifact.parse()
     with located(artifact.name):
         check_op_count(module.operation, MAX_OPS, "auto")
-    pinned, notes = _pins(artifact, module, pinned, args_from)
-    if arguments_only and pinned is not None and pinned.values:
+    pins = Pins(artifact, module.operation, pinned, args_from, microbatches, batch_args)
+    if arguments_only and pins.plan is not None and pins.plan.values:
         raise TenzrError(
             "A plan of arguments only has no value rules, but the pinned plan has some. To pin "
             "just its argument rules, give it as --args-from."
         )
-    starts = starting_plans(mesh, pinned, machine, artifact.signature.mesh)
-    starts = with_whole_kernels(starts, module.operation)
+    starts = starting_plans(mesh, pins.plan, machine, artifact.signature.mesh)
+    starts = with_whole_kernels(list(map(pins.with_count, starts)), module.operation)
     check_axes(machine, starts[0].mesh.axis_names)
     limit = memory_limit_of(memory_limit, default=machine.memory)
     # Without a limit, a plan for some size of a symbol is a fair one for other sizes too.
@@ -110,39 +116,31 @@ def autoshard(
         for start, pinned_module in _applicable(artifact, starts, say):
             with located(artifact.name):
                 planners.append(MeshPlanner(pinned_module, specialization, start, machine, model))
-        selection = Selection(planners, scorer, limit, say)
+        # The user's own `jax.jit` would not run the microbatches of a plan of arguments.
+        is_free = pins.microbatches is None and not arguments_only
+        counts = MicrobatchCounts(lambda: pins.batch) if is_free else None
+        selection = Selection(planners, scorer, limit, counts, say)
         found = selection.without_constraints() if arguments_only else selection.with_constraints()
         chosen, footprint = found.chosen, found.footprint
         if footprint and limit is not None and footprint.memory.peak > limit:
-            raise scorer.refusal(chosen.plan, footprint, limit, chosen.planner.pinned)
-        alone = selection.estimate(revised(chosen.plan, values=())) if chosen.plan.values else None
+            obstacle = counts.obstacle if counts else None
+            raise scorer.refusal(chosen.plan, footprint, limit, chosen.planner.pinned, obstacle)
+        bare = revised(chosen.plan, values=(), microbatches=None)
+        alone = None if bare == chosen.plan else selection.estimate(bare)
 
     say(comparison(found))
     if idle := describe_idle_axes(chosen):
         say(idle)
-    caveats = [*notes, *_caveats_on_input(artifact, pinned, guessed), *chosen.planner.caveats()]
+    caveats = [*pins.caveats(), *_caveats_on_symbols(guessed), *chosen.planner.caveats()]
     for caveat in caveats:
         warn(caveat)
-    comment = [*comment_lines(found, alone, scorer, limit), *caveats]
+    comment = [
+        *comment_lines(found, alone, scorer, limit),
+        *pins.describe_microbatches(chosen.plan),
+        *caveats,
+    ]
     # Through text, it is just what its file would give, and errors no longer name the pinned file.
     return Plan.loads(revised(chosen.plan, comment="\n".join(comment)).dumps())
-
-
-def _pins(
-    artifact: Artifact, module: ir.Module, pinned: Plan | None, args_from: Plan | None
-) -> tuple[Plan | None, list[str]]:
-    """Returns all the rules that stay as one plan, and what there is to say about them."""
-    pinned = None if pinned is None else as_plan(pinned)
-    if args_from is None:
-        return pinned, []
-    mesh = as_plan(args_from).mesh
-    if pinned is not None and not same_axes(pinned.mesh, mesh):
-        raise TenzrError(
-            f"The pinned rules speak of the mesh {describe_mesh(pinned.mesh)}, and the shared "
-            f"arguments of {describe_mesh(mesh)}. Both need the same one."
-        )
-    signature = read_signature(module.operation, artifact.export_signature)
-    return with_arguments_from(args_from, pinned or Plan(mesh, existing="replace"), signature)
 
 
 def _applicable(
@@ -171,16 +169,7 @@ def _applicable(
         raise refusals[0]
 
 
-def _caveats_on_input(
-    artifact: Artifact, pinned: Plan | None, guessed: Mapping[str, int]
-) -> Iterator[str]:
-    if pinned is None and artifact.signature.mesh is not None:
-        yield (
-            "The model's own shardings are replaced. To plan around them, pin a plan with "
-            'existing = "keep".'
-        )
-    if pinned is not None and pinned.unmatched != "open":
-        yield f"unmatched = {quote(pinned.unmatched)} is dropped: those arguments are planned."
+def _caveats_on_symbols(guessed: Mapping[str, int]) -> Iterator[str]:
     if guessed:
         names, size = some(map(quote, guessed)), max(guessed.values())
         yield f"The symbolic sizes {names} are taken as {size}; --dim sets them."

@@ -71,8 +71,13 @@ class PlanScorer:
         time = step_time(Machine(self.hardware, plan.mesh), estimated.graph, estimated.costs)
         return Score(time.total, estimated.footprint)
 
-    def refusal(self, smallest: Plan, footprint: Footprint, limit: int, pinned: Plan) -> TenzrError:
-        """Returns the error for a limit that even the smallest plan found exceeds."""
+    def refusal(
+        self, smallest: Plan, footprint: Footprint, limit: int, pinned: Plan, obstacle: str | None
+    ) -> TenzrError:
+        """Returns the error for a limit that even the smallest plan found exceeds.
+
+        `obstacle` says why the step cannot run in microbatches, if that was tried.
+        """
         prepared, peak = self._prepare(smallest, self.specialization), footprint.memory.peak
         estimated = estimate_module(prepared, compiler_model(self.hardware, self.backend))
         compiled = footprint if isinstance(footprint, CompiledModule) else None
@@ -92,6 +97,7 @@ class PlanScorer:
             *(f"  {line}" for line in memory_contents(report)),
             "What would help:",
             *(f"  {line}" for line in advice),
+            *([f"Microbatches are of no use. {obstacle}"] if obstacle else []),
         )
         return TenzrError("\n  ".join(lines))
 

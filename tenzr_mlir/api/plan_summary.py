@@ -29,7 +29,7 @@ def comparison(found: Selected) -> str:
 
     rows = [
         (
-            *(each.name, describe_mesh(each.plan.mesh), describe_seconds(each.seconds)),
+            *(_name(each), describe_mesh(each.plan.mesh), describe_seconds(each.seconds)),
             *(describe_bytes(each.peak), str(each.lines), verdict(each)),
         )
         for each in found.shortlist
@@ -38,10 +38,15 @@ def comparison(found: Selected) -> str:
     return "\n".join(aligned([headings, *rows], right=(2, 3, 4), width=None))
 
 
+def _name(candidate: Candidate) -> str:
+    count = candidate.microbatches
+    return f"{candidate.name}, {count} microbatches" if count > 1 else candidate.name
+
+
 def comment_lines(
     found: Selected, alone: Score | None, scorer: PlanScorer, limit: int | None
 ) -> Iterator[str]:
-    """`alone` is the score of the plan without its value rules, if it has any."""
+    """`alone` is the score of the plan without its value rules and microbatches, if it has any."""
     chosen, hardware = found.chosen, scorer.hardware
     if chosen.plan.comment:  # the pinned plan's
         yield chosen.plan.comment

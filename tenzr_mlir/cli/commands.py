@@ -214,6 +214,8 @@ def auto(
     args_from: parameters.ArgsFrom = None,
     arguments_only: parameters.ArgumentsOnly = False,
     output: parameters.PlanOutput = None,
+    microbatches: parameters.MicrobatchCount = None,
+    batch_args: parameters.BatchArgs = None,
     memory_limit: parameters.MemoryLimit = None,
     compiler: parameters.Compiler = None,
     hardware: parameters.Preset = None,
@@ -237,6 +239,8 @@ def auto(
         compiler=compiler,
         arguments_only=arguments_only,
         args_from=shared,
+        microbatches=microbatches,
+        batch_args=batch_args,
     )
     outputs.write_plan(found, output)
 

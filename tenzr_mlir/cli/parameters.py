@@ -144,6 +144,14 @@ ArgsFrom = Annotated[
     Option("--args-from", metavar="PLAN", help="Pin those of its argument rules that apply here."),
 ]
 ArgumentsOnly = Annotated[bool, Option("--arguments-only", help="Find a plan with no value rules.")]
+MicrobatchCount = Annotated[
+    int | None,
+    Option("--microbatches", min=1, metavar="N", help="By default the fewest that are of use."),
+]
+BatchArgs = Annotated[
+    str | None,
+    Option("--batch-args", metavar="PATTERN", help="What microbatches split. Inferred by default."),
+]
 
 # lift
 RequiredOutput = Annotated[Path, _output("OUT", _MODEL_FORMATS)]

@@ -7,11 +7,14 @@ A score takes as long as `explain`, so not every plan gets one:
    splits is settled first, under FSDP, and then what the data axes split.
 3. The solver's choices do in their short form. Finding all their constraints takes ten scores more,
    which a large model gets only if the solver promises much more than those before.
+4. A plan that is over the memory limit, but faster than those within, does in as few microbatches
+   as it needs.
 
 The plan that `choose` takes is then counted against the memory limit. If it misses, or if the limit
 holds the solver back, `memory_limit` searches on.
 """
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from itertools import product
@@ -19,14 +22,16 @@ from typing import NamedTuple, Protocol
 
 from tenzr_mlir.factors.axes import axis_names
 from tenzr_mlir.model.types import describe_bytes
-from tenzr_mlir.plan.plan import Plan
+from tenzr_mlir.plan.plan import Plan, revised
 from tenzr_mlir.planner.data_arguments import usual_axes
 from tenzr_mlir.planner.emit.sketch import Sketch
 from tenzr_mlir.planner.memory_limit import meet_memory_limit
 from tenzr_mlir.planner.mesh_planner import MeshPlanner
+from tenzr_mlir.planner.microbatch_counts import MicrobatchCounts
 from tenzr_mlir.planner.problem.problem import Choices
-from tenzr_mlir.planner.shortlist import Candidate, Footprint, Score, choose
+from tenzr_mlir.planner.shortlist import AS_GOOD, Candidate, Footprint, Score, choose
 from tenzr_mlir.planner.simple_plans import SimplePlan, Split, State, sketch_of
+from tenzr_mlir.support.errors import TenzrError
 
 SEARCHED, SEARCHED_SHORT = "searched", "searched, short"
 # A later mesh, which has more axes, is taken only if it is faster by this factor.
@@ -35,6 +40,10 @@ _LARGE_OPS = 5_000
 _MUCH_FASTER = 1.05
 # A plan is still worth a compile if the estimate puts it at so many times the limit.
 _ESTIMATE_SLACK = 1.1
+# If every plan takes more than so many times the limit, the solver will find none within it.
+_OUT_OF_REACH = 1.25
+# The share of the limit that microbatches aim at. Near the limit, XLA gives up overlap to fit.
+_MICROBATCH_ROOM = 0.85
 _MAX_MISSES = 3  # how many plans of the shortlist may turn out to be over the limit
 _PRUNING_LOSS = 1.001  # in time and in memory, for leaving constraints out
 # With constraints, it matters little along which dimension FSDP splits.
@@ -65,9 +74,14 @@ class Selection:
         planners: Sequence[MeshPlanner],
         scorer: Scorer,
         limit: int | None,
+        counts: MicrobatchCounts | None,
         progress: Callable[[str], None],
     ) -> None:
-        """`planners` has one for each mesh to try, the simplest first."""
+        """`planners` has one for each mesh to try, the simplest first.
+
+        Without `counts`, no plan gets microbatches that it does not have from the start.
+        """
+        self._counts = counts
         self._planners, self._scorer, self._limit = planners, scorer, limit
         self._progress, self.estimate = progress, cache(scorer.estimate)
         self._shortlist: dict[Plan, Candidate] = {}
@@ -79,17 +93,23 @@ class Selection:
         self._add_batch_splits()
         if model_axes := self._axes_off_the_batch(planner, choices):
             self._add_hybrids(planner, model_axes)
-        solution = planner.solution(choices)
+        solution, limit = planner.solution(choices), self._limit
         self._add(self._scored(SEARCHED_SHORT, planner, solution.short))
-        if len(planner.problem.graph.ops) < _LARGE_OPS or self._is_far_from(
-            solution.intended_seconds
-        ):
+        searched = cache(lambda each: self._searched(planner, each))
+        is_in_reach = not self._is_over(
+            min(e.peak for e in self._shortlist.values()) / _OUT_OF_REACH
+        )
+        is_small = len(planner.problem.graph.ops) < _LARGE_OPS
+        if is_in_reach and (is_small or self._is_far_from(solution.intended_seconds)):
             self._progress("Finding the constraints that propagation needs.")
-            self._add(self._searched(planner, choices))
-        if self._limit is None or (choices == planner.search.fastest and self._best_fits()):
+            self._add(searched(choices))
+        if limit is None:
             return self._settle()
-        write = cache(lambda each: self._searched(planner, each))
-        found = meet_memory_limit(planner, self._limit, write, self._count)
+        self._add_microbatched()
+        is_held_back = is_in_reach and choices != planner.search.fastest
+        if not is_held_back and self._best_fits():
+            return self._settle()
+        found = meet_memory_limit(planner, limit, searched, self._count)
         self._add(found.candidate)
         self._add(self._scored(SEARCHED_SHORT, planner, planner.solution(found.choices).short))
         return self._settle()
@@ -149,6 +169,38 @@ class Selection:
                 for split in (Split.TENSOR, Split.SEQUENCE) if model_axes else (None,):
                     yield planner, SimplePlan(data_axes, state, model_axes, split)
 
+    def _add_microbatched(self) -> None:
+        for candidate in sorted(self._shortlist.values(), key=lambda each: each.seconds):
+            fastest = min((each.seconds for each in self._may_fit()), default=math.inf)
+            if candidate.seconds * AS_GOOD < fastest and self._is_over(candidate.peak):
+                self._add_with_more_microbatches(candidate)
+        # A microbatch may have fewer rows than there are devices only with a model axis.
+        if self._counts and not self._may_fit() and not self._counts.obstacle:
+            for planner, plan in self._all_simple_plans():
+                is_lean = plan.state is State.FSDP and plan.model_axes
+                if is_lean and (hybrid := self._add_simple(planner, plan)):
+                    self._add_with_more_microbatches(hybrid)
+
+    def _add_with_more_microbatches(self, candidate: Candidate) -> None:
+        if self._counts is None or self._limit is None:
+            return
+        room = self._limit * (_MICROBATCH_ROOM if self._scorer.compiles else 1)
+        footprint = self._counted.get(candidate.plan) or self.estimate(candidate.plan).footprint
+        tables = list(self._counts.tables_for(candidate, footprint.memory, self._limit))
+        for table in tables:
+            try:
+                seconds, footprint = self.estimate(
+                    plan := revised(candidate.plan, microbatches=table)
+                )
+            except TenzrError as refusal:
+                self._counts.obstacle = str(refusal)
+                continue
+            if footprint.memory.peak <= room or table is tables[-1]:
+                self._add(
+                    candidate._replace(plan=plan, seconds=seconds, peak=footprint.memory.peak)
+                )
+                return
+
     def _add_simple(self, planner: MeshPlanner, plan: SimplePlan) -> Candidate | None:
         if (sketch := sketch_of(plan, planner.problem, planner.dimensions)) is None:
             return None
@@ -195,16 +247,22 @@ class Selection:
             rows = (pruned if each is best else each for each in self._shortlist.values())
             self._shortlist = {each.plan: each for each in rows}
             return self._best_fits()
-        return self._limit is None or not self._is_over(self._count(best).memory.peak)
+        if self._limit is None or not self._is_over(self._count(best).memory.peak):
+            return True
+        self._add_with_more_microbatches(best)
+        return False
 
     def _pruned(self, candidate: Candidate) -> Candidate:
         for sketch in (candidate.sketch.arguments_only(), candidate.sketch.forward_only()):
-            planner, is_simple = candidate.planner, candidate.is_simple
-            if len(planner.writer.write(sketch).values) < len(candidate.plan.values):
-                pruned = self._scored(candidate.name, planner, sketch, is_simple)
-                is_as_fast = pruned.seconds <= candidate.seconds * _PRUNING_LOSS
-                if is_as_fast and pruned.peak <= candidate.peak * _PRUNING_LOSS:
-                    return pruned
+            plan = revised(candidate.plan, values=candidate.planner.writer.write(sketch).values)
+            if len(plan.values) < len(candidate.plan.values):
+                seconds, footprint = self.estimate(plan)
+                is_as_fast, peak = (
+                    seconds <= candidate.seconds * _PRUNING_LOSS,
+                    footprint.memory.peak,
+                )
+                if is_as_fast and peak <= candidate.peak * _PRUNING_LOSS:
+                    return candidate._replace(plan=plan, seconds=seconds, peak=peak, sketch=sketch)
         return candidate
 
     def _may_fit(self) -> list[Candidate]:

@@ -40,6 +40,10 @@ class Candidate(NamedTuple):
     sketch: Sketch
 
     @property
+    def microbatches(self) -> int:
+        return self.plan.microbatches.count if self.plan.microbatches else 1
+
+    @property
     def lines(self) -> int:
         """The lines of the plan's file that are not blank, pinned or a comment."""
         return _length(self.plan) - _length(self.planner.pinned) + _HEADINGS + self.plan.mesh.ndim
@@ -47,6 +51,9 @@ class Candidate(NamedTuple):
 
 def choose(candidates: Sequence[Candidate]) -> Candidate:
     """Returns the simplest and leanest that is as good as the best, and as any simple plan."""
+    unsplit = [each for each in candidates if each.microbatches == 1]
+    if _least_seconds(unsplit) <= _least_seconds(candidates) * AS_GOOD:
+        candidates = unsplit
     short = [each for each in candidates if each.is_simple or each.lines <= REVIEWABLE_LINES]
     if short and _least_seconds(short) <= _least_seconds(candidates) * WORTH_LENGTH:
         candidates = short
@@ -63,4 +70,5 @@ def _least_seconds(candidates: Sequence[Candidate]) -> float:
 
 def _length(plan: Plan) -> int:
     tables = (rule_table(rule).keys() - {"comment"} for rule in plan.values)
-    return len(plan.args) + len(plan.results) + sum(1 + len(table) for table in tables)
+    rules = len(plan.args) + len(plan.results) + sum(1 + len(table) for table in tables)
+    return rules + 3 * bool(plan.microbatches)

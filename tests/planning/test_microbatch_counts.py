@@ -1,0 +1,68 @@
+import jax
+import jax.numpy as jnp
+import pytest
+from support import assert_close, export, normal, tenzr
+
+import tenzr_mlir as tz
+
+OPTIONS = {"hardware": tz.Hardware(flops=1e9, bandwidth=1e9), "compiler": "none"}
+INPUTS = {"up": normal(8, 64), "down": normal(64, 8)}, normal(2048, 8), normal(2048, 8)
+
+
+def make_step(normalize=lambda x: x):
+    def step(params, x, y):
+        def loss(p):
+            return jnp.square(jnp.tanh(normalize(x @ p["up"])) @ p["down"] - y).mean()
+
+        return jax.tree.map(lambda w, g: w - g, params, jax.grad(loss)(params))
+
+    return step
+
+
+def test_a_step_gets_microbatches_only_if_it_needs_them():
+    exported = export(make_step(), *INPUTS)
+    assert tz.autoshard(exported, {"x": 4}, "1MiB", **OPTIONS).microbatches is None
+    found = tz.autoshard(exported, {"x": 4}, "100KiB", **OPTIONS)
+    count, sharded = found.microbatches.count, tz.shard(exported, found)
+    assert "microbatches of {x,y}, which were inferred" in found.comment
+    assert_close(sharded(*INPUTS), make_step()(*INPUTS), 1e-4)
+    fewer = tz.Plan(found.mesh, found.args, microbatches=tz.Microbatches(count // 2, "{x,y}"))
+    assert tz.explain(sharded).memory.peak <= 100 * 1024
+    assert tz.explain(tz.shard(exported, fewer)).memory.peak > 100 * 1024
+    with pytest.raises(tz.TenzrError, match="No plan was found"):
+        tz.autoshard(exported, {"x": 4}, "100KiB", microbatches=1, **OPTIONS)
+
+
+def test_a_count_that_leaves_fewer_rows_than_devices(tmp_path):
+    params, x, y = INPUTS
+    tz.load(export(make_step(), params, x[:8], y[:8])).save(tmp_path / "m.mlir")
+    flags = "--mesh 4 --flops 1e6 --microbatches 4 --batch-args {x,y}"
+    found = tz.Plan.loads(tenzr("auto", "m.mlir", *flags.split(), cwd=tmp_path).stdout)
+    assert found.microbatches == tz.Microbatches(4, "{x,y}") and "inferred" not in found.comment
+    whole, split = (
+        tz.explain(each) for each in (tmp_path / "m.mlir", tz.shard(tmp_path / "m.mlir", found))
+    )
+    assert split.flops * 4 == whole.flops
+
+
+def test_the_refusal_says_why_microbatches_do_not_help():
+    exported = export(make_step(lambda h: h - h.mean(0)), *INPUTS)
+    with pytest.raises(tz.TenzrError, match=r"(?s)No plan was found.*reduces over the batch"):
+        tz.autoshard(exported, {"x": 4}, "100KiB", **OPTIONS)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"microbatches": 0}, "positive integer"),
+        ({"microbatches": 3}, "does not divide"),
+        ({"batch_args": "z"}, "matches no argument"),
+        (
+            {"microbatches": 4, "pinned": tz.Plan({"x": 4}, microbatches={"count": 1})},
+            "only one of the two",
+        ),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(tz.TenzrError, match=message):
+        tz.autoshard(export(make_step(), *INPUTS), {"x": 4}, **options)
