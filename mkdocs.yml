@@ -23,6 +23,9 @@ validation:
 nav:
   - Overview: index.md
   - Tutorial: tutorial.md
+  - Guides:
+      - training.md
+      - serving.md
   - Sharding a model:
       - plans.md
       - models.md

@@ -39,8 +39,10 @@ def comparison(found: Selected) -> str:
 
 
 def _name(candidate: Candidate) -> str:
-    count = candidate.microbatches
-    return f"{candidate.name}, {count} microbatches" if count > 1 else candidate.name
+    count, name = candidate.microbatches, candidate.name
+    if candidate.is_simple and candidate.planner.pinned.args:
+        name += " where not pinned"
+    return f"{name}, {count} microbatches" if count > 1 else name
 
 
 def comment_lines(
@@ -50,7 +52,7 @@ def comment_lines(
     chosen, hardware = found.chosen, scorer.hardware
     if chosen.plan.comment:  # the pinned plan's
         yield chosen.plan.comment
-    recipe = f" It is {chosen.name}." if chosen.is_simple else ""
+    recipe = f" It is {chosen.name}." if chosen.is_simple and not chosen.planner.pinned.args else ""
     yield f"Planned for {describe_hardware(hardware)}.{recipe}"
     yield f"A step takes {describe_seconds(chosen.seconds)} by the model of time."
     if platform_of(hardware) == "cuda":

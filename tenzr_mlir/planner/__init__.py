@@ -10,10 +10,11 @@
    cost model becomes an *edge*, whose cost depends on the choices at its two ends.
 4. `solve/` looks for the choices of least total cost. It changes one mesh axis at a time, and finds
    the best such change to all classes at once with an integer program.
-5. On the best mesh, `emit/` turns the choices into rules. Arguments and results all get one. Values
-   get a small set of constraints, found by trial, with which Shardy and XLA do what was chosen.
-6. With a memory limit, `memory_limit` has a compiler, or else the estimate, count the plan's peak.
-   If that is too high, it corrects the model of memory by the count, and goes back to step 4.
+5. `simple_plans` sketches the plans that any model has, such as FSDP, from its logical
+   `dimensions`. `emit/` sketches the solver's choices, and turns any sketch into rules.
+6. `selection` scores those plans, and `shortlist` says which one is taken.
+7. With a memory limit, a compiler or else the estimate counts that plan's peak. If it is too high,
+   the plan gets microbatches, or `memory_limit` corrects the model of memory and goes back to 4.
 
 The planner has no formula of its own for time or bytes. It calls those of `cost`, as `explain`
 does.

@@ -6,7 +6,7 @@ A score takes as long as `explain`, so not every plan gets one:
 2. Those with a model axis do if the solver itself leaves an axis off the batch. What that axis
    splits is settled first, under FSDP, and then what the data axes split.
 3. The solver's choices do in their short form. Finding all their constraints takes ten scores more,
-   which a large model gets only if the solver promises much more than those before.
+   so that is done only if the solver promises a gain, and in a large model a large one.
 4. A plan that is over the memory limit, but faster than those within, does in as few microbatches
    as it needs.
 
@@ -29,19 +29,16 @@ from tenzr_mlir.planner.memory_limit import meet_memory_limit
 from tenzr_mlir.planner.mesh_planner import MeshPlanner
 from tenzr_mlir.planner.microbatch_counts import MicrobatchCounts
 from tenzr_mlir.planner.problem.problem import Choices
-from tenzr_mlir.planner.shortlist import AS_GOOD, Candidate, Footprint, Score, choose
+from tenzr_mlir.planner.shortlist import AS_GOOD, WORTH_LENGTH, Candidate, Footprint, Score, choose
 from tenzr_mlir.planner.simple_plans import SimplePlan, Split, State, sketch_of
 from tenzr_mlir.support.errors import TenzrError
 
 SEARCHED, SEARCHED_SHORT = "searched", "searched, short"
 # A later mesh, which has more axes, is taken only if it is faster by this factor.
 _CLEARLY_FASTER = 1.005
-_LARGE_OPS = 5_000
-_MUCH_FASTER = 1.05
+_SMALL_OPS, _LARGE_OPS = 500, 5_000
 # A plan is still worth a compile if the estimate puts it at so many times the limit.
 _ESTIMATE_SLACK = 1.1
-# If every plan takes more than so many times the limit, the solver will find none within it.
-_OUT_OF_REACH = 1.25
 # The share of the limit that microbatches aim at. Near the limit, XLA gives up overlap to fit.
 _MICROBATCH_ROOM = 0.85
 _MAX_MISSES = 3  # how many plans of the shortlist may turn out to be over the limit
@@ -96,11 +93,10 @@ class Selection:
         solution, limit = planner.solution(choices), self._limit
         self._add(self._scored(SEARCHED_SHORT, planner, solution.short))
         searched = cache(lambda each: self._searched(planner, each))
-        is_in_reach = not self._is_over(
-            min(e.peak for e in self._shortlist.values()) / _OUT_OF_REACH
+        is_in_reach = bool(self._may_fit()) or not self._is_over(
+            planner.peak_model.estimated_peak(choices) / _ESTIMATE_SLACK
         )
-        is_small = len(planner.problem.graph.ops) < _LARGE_OPS
-        if is_in_reach and (is_small or self._is_far_from(solution.intended_seconds)):
+        if is_in_reach and self._may_gain(planner, solution.intended_seconds):
             self._progress("Finding the constraints that propagation needs.")
             self._add(searched(choices))
         if limit is None:
@@ -218,13 +214,17 @@ class Selection:
     def _add(self, candidate: Candidate) -> Candidate:
         return self._shortlist.setdefault(candidate.plan, candidate)
 
-    def _is_far_from(self, intended_seconds: float) -> bool:
-        """The solver adds up costs and replays nothing, so the best plan is counted so too."""
-        if not (fitting := self._may_fit()):
+    def _may_gain(self, planner: MeshPlanner, intended_seconds: float) -> bool:
+        """Returns whether the solver promises enough to be worth finding all its constraints.
+
+        It adds up costs and replays nothing, so the best plan so far is counted that way too.
+        """
+        ops = len(planner.problem.graph.ops)
+        if ops < _SMALL_OPS or not (fitting := self._may_fit()):
             return True
         best = min(fitting, key=lambda each: each.seconds)
         trial = best.planner.writer.run_trial(best.sketch.signature, best.sketch.constraints)
-        return trial.seconds > intended_seconds * _MUCH_FASTER
+        return trial.seconds > intended_seconds * (AS_GOOD if ops < _LARGE_OPS else WORTH_LENGTH)
 
     def _settle(self) -> Selected:
         while self._may_fit() and not self._best_fits():

@@ -61,7 +61,7 @@ class SimplePlan(NamedTuple):
 
 
 def sketch_of(plan: SimplePlan, problem: Problem, dimensions: Dimensions) -> Sketch | None:
-    """Returns None if the model has no batch, or one that the data axes do not divide."""
+    """Returns None if the model has no batch, or lacks something else that the plan splits."""
     if dimensions.batch is None:
         return None
     return _Sketcher(plan, problem, dimensions).sketch()
@@ -85,8 +85,13 @@ class _Sketcher:
     def sketch(self) -> Sketch | None:
         made = {value: self._of_activation(value) for value in self._activations}
         used = {axis for sharding in made.values() for axis in all_axes(sharding)}
-        lacks_experts = self._plan.state is State.EXPERTS and not self._experts
-        if used != {*self._data, *self._model} or lacks_experts:
+        signature = self._signature()
+        moments = (signature.get(each, ()) for each in self._dimensions.state - {*self._weights})
+        applies = {
+            State.EXPERTS: bool(self._experts),
+            State.ZERO: any(map(all_axes, moments)),
+        }.get(self._plan.state, True)
+        if used != {*self._data, *self._model} or not applies:
             return None
         if self._plan.state is State.WHOLE and not self._model:  # the batch meets no other axis
             made = {}
@@ -94,7 +99,7 @@ class _Sketcher:
         comments = dict.fromkeys(constraints, "Activations stay so, however weights are split.")
         for site, chain, comment in self._dispatches():
             constraints[site], comments[site] = chain, comment
-        return Sketch(self._signature(), constraints, comments)
+        return Sketch(signature, constraints, comments)
 
     def _dispatches(self) -> Iterator[tuple[ConstraintSite, tuple[Sharding, ...], str]]:
         """Yields the sites where products without a weight hand tokens to experts, or take them."""
