@@ -1,7 +1,8 @@
 """Letting small data arguments, such as token ids, arrive split as the activations are.
 
 To the solver, slicing them later is as good as free, so it may leave one whole and split the next.
-But each process of a cluster loads only its own share of a batch.
+But each process of a cluster loads only its own share of a batch. Small results, such as the next
+tokens, leave in the same way.
 """
 
 from collections import Counter, defaultdict
@@ -34,11 +35,15 @@ def with_data_as_used(problem: Problem, dimensions: Dimensions, choices: Choices
     usual, changed = usual_axes(problem, dimensions, choices), list(choices)
     largest = max((op.results[0].nbytes for op in dimensions.weight_products), default=0)
     endpoints = problem.variables.shardings
-    returned = {endpoints[each].variable for each in problem.graph.results if each in endpoints}
-    for value in problem.graph.arguments:
-        if value in dimensions.state or value.nbytes > largest * _SMALL:
+    arguments, results = problem.graph.arguments, problem.graph.results
+    sides = (
+        {endpoints[v].variable for v in side if v in endpoints} for side in (arguments, results)
+    )
+    state = set.intersection(*sides)
+    for value in (*arguments, *results):
+        if dimensions.batch not in dimensions.of(value) or value.nbytes > largest * _SMALL:
             continue
-        if (variable := endpoints[value].variable).pins or variable in returned:
+        if (variable := endpoints[value].variable).pins or variable in state:
             continue
         wanted = (usual.get(each, ()) for each in dimensions.of(value))
         even = (
