@@ -61,8 +61,9 @@ class Microbatch(Pass):
 def microbatch(module: ir.Operation, table: Microbatches, arguments: Sequence[Slot]) -> None:
     """Rewrites a module in place to run in microbatches. A count of 1 changes nothing.
 
-    The step's own ops are moved and resized, and in a module that has no calls they keep
-    their locations. The added ones have the attribute `LOOP_OP`.
+    The step's own ops are moved and resized. In a module with no calls and no CHLO, such as the
+    op graph's inlined one, they keep their locations and so their ids. The added ops have the
+    attribute `LOOP_OP`.
 
     Args:
         module: A module with no such loop yet, and no wrappers of kernels.

@@ -81,10 +81,10 @@ def apply_plan(
         if table := plan.microbatches or (earlier if plan.existing == "keep" else None):
             with located(LABEL):
                 microbatch(module, table, model.signature.arguments)
-            if table.count > 1:  # the functions may be new, and the shapes are
-                model, has_faults = Model(module, export_signature), True
-        if has_faults:  # injecting may have cloned functions, so the module is read again
-            guard_xla_faults([Model(module, export_signature)], mesh)
+            has_faults |= table.count > 1  # it has new ops, and new shapes
+        if has_faults:  # functions may have been cloned or replaced, so the module is read again
+            model = Model(module, export_signature)
+            guard_xla_faults([model], mesh)
         annotate_signature(model, resolution, mesh)
         record_signature(module, model.signature)
         module.attributes[PLAN_RECORD] = ir.StringAttr.get(plan.dumps(), module.context)

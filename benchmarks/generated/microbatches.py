@@ -67,7 +67,8 @@ def generate_step(seed, ops=None):
     count, axis = draw.randint(2, 4), draw.often(0, 0, rank)
     batch = draw.array((count * draw.choice((1, 2, 4)), *shape), dtype)
     reduce = draw.choice(_REDUCTIONS.get(kind_of(y.dtype), (jnp.sum, jnp.max, jnp.min)))
-    weights = [n for n, each in enumerate(chain.operands) if kind_of(each.dtype) == "f"]
+    # XLA may add a 16-bit gradient up in 16 bits, and then the unsplit sum is far off itself.
+    weights = [n for n, each in enumerate(chain.operands) if each.dtype == np.float32]
 
     def forward(batch, *operands):
         mapped = jax.vmap(lambda x: chain.function(x, *operands), axis)

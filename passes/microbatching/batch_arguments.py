@@ -51,7 +51,7 @@ class _Trials:
     """Follows the batch from several sets of arguments, in one copy of the module."""
 
     def __init__(self, module: ir.Operation) -> None:
-        self.refusals: list[TenzrError] = []
+        self.refusal: TenzrError | None = None  # the first
         self._module = module
         self._step: Block | None = flat_step(module)
 
@@ -63,7 +63,7 @@ class _Trials:
                 self._module, self._step or read_step(self._module), slots, count
             )
         except TenzrError as refusal:
-            self.refusals.append(refusal)
+            self.refusal = self.refusal or refusal
             self._step = None  # it may be stale
             return None
         self._step, labels = step, found.labels
@@ -89,11 +89,10 @@ def infer_batch_arguments(module: ir.Operation, signature: Signature) -> BatchAr
     copy = copy_module(module)
     merge_microbatches(OpIndex(copy.operation))
     trial = _Trials(copy.operation)
-    refusals = trial.refusals
     data, state = _candidates(signature)
     tried = {slot: each for slot in data[:_MOST_TRIED] if (each := trial([slot]))}
     if not tried:
-        raise (refusals or [TenzrError(_NO_BATCH)])[0]
+        raise trial.refusal or TenzrError(_NO_BATCH)
     first = max(tried, key=lambda slot: sum(math.prod(shape_of(v)) for v in tried[slot].rows))
     chosen, found = [first], tried[first]
     alike = [each for each in data + state if each is not first and _size(each) == _size(first)]
@@ -103,7 +102,7 @@ def infer_batch_arguments(module: ir.Operation, signature: Signature) -> BatchAr
     # Labels can be split even if the images cannot, but then the model runs on the whole batch.
     has_rival = any(each not in tried for each in data[:_MOST_TRIED] if each in alike)
     if found.share < (1 if has_rival else _LEAST_SHARE):
-        raise (refusals or [TenzrError(_NO_BATCH)])[0]
+        raise trial.refusal or TenzrError(_NO_BATCH)
     return BatchArguments(_pattern(chosen), _size(first))
 
 

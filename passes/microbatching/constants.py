@@ -41,10 +41,9 @@ def _pool(block: ir.Block, ops: list[tuple[ir.Operation, str]]) -> None:
     # The step's own constants are kept in preference, since they have its names.
     for op in sorted(constants, key=lambda each: LOOP_OP in each.attributes):
         remove_attribute(op, LOOP_OP)
-        key = tuple((name, op.attributes[name]) for name in op.attributes)
         if not any(op.result.uses):
             op.erase()
-        elif (kept := pooled.setdefault(key, op)) is not op:
+        elif (kept := pooled.setdefault(_contents(op), op)) is not op:
             op.result.replace_all_uses_with(kept.result)
             op.erase()
     others = [op for op, kind in ops if kind != CONSTANT]
@@ -56,3 +55,10 @@ def _pool(block: ir.Block, ops: list[tuple[ir.Operation, str]]) -> None:
 
     for op in sorted(pooled.values(), key=first_use):
         op.move_before(others[0])
+
+
+def _contents(constant: ir.Operation) -> object:
+    """Returns a key that equal constants share. The bindings cannot read a complex one."""
+    if isinstance(ir.ShapedType(constant.result.type).element_type, ir.ComplexType):
+        return constant.result
+    return tuple((name, constant.attributes[name]) for name in constant.attributes)

@@ -225,6 +225,18 @@ def _scatter(node: Node) -> Iterator[Dimension]:
             yield Dimension({0: dim, 2: update}, {0: dim})
 
 
+def _solve(node: Node, is_left: bool) -> Iterator[Dimension]:
+    """Besides the batch of matrices, each right-hand side is solved for on its own."""
+    yield from _leading(node, _rank(node) - 2)
+    dim = _rank(node) - (1 if is_left else 2)
+    yield Dimension({1: dim}, {0: dim})
+
+
+def _lapack_solve(node: Node) -> Iterator[Dimension]:
+    side = entries(attribute(node.op, "mhlo.backend_config"))["side"]
+    return _solve(node, side.value == ord("L"))
+
+
 def _by_feature(node: Node) -> Iterator[Dimension]:
     """PyTorch writes a layer norm as a batch norm that has a feature for each token."""
     feature = attribute_value(node.op, "feature_index")
@@ -295,7 +307,8 @@ _RULES: dict[str, Callable[[Node], Iterable[Dimension]]] = {
     ),
     "stablehlo.bitcast_convert": lambda node: _leading(node, _rank(node)),
     "stablehlo.cholesky": lambda node: _leading(node, _rank(node) - 2),
-    "stablehlo.triangular_solve": lambda node: _leading(node, _rank(node) - 2),
+    "stablehlo.triangular_solve": lambda node: _solve(node, attribute_value(node.op, "left_side")),
+    **dict.fromkeys((f"@lapack_{precision}trsm_ffi" for precision in "sdcz"), _lapack_solve),
     "stablehlo.fft": lambda node: _leading(node, _rank(node) - len(_numbers(node, "fft_length"))),
     "stablehlo.reverse": lambda node: _aligned(node, _numbers(node, "dimensions")),
     "stablehlo.sort": lambda node: _aligned(

@@ -114,9 +114,10 @@ def _restore_sizes(nodes: list[Node], count: int) -> None:
     resized = []
     for node in nodes:
         if (dims := attribute(node.op, BATCH_DIMS)) is not None:
-            # The trip, if it was passed in, is the last argument.
-            padded = [*dims, *[-1] * (len(node.defined) - len(dims))]
-            resize_values(node, padded[: len(node.defined)], Fraction(count))
+            takes_trip = TAKES_TRIP in node.op.attributes  # as its last argument
+            if len(dims) + takes_trip != len(node.defined):
+                raise TenzrError(f"{_EDITED}.")
+            resize_values(node, [*dims, *[-1] * takes_trip], Fraction(count))
             remove_attribute(node.op, BATCH_DIMS)
             resized.append(node)
         elif node.kind in IDENTITIES:  # another pass may have added it since
