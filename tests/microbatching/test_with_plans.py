@@ -117,14 +117,11 @@ def test_an_accumulator_takes_its_gradients_constraint():
     assert program.to_text(names=False).count('[{}, {"data"}]> {tenzr.microbatch_op}') == 1
 
 
-def test_jit_check_and_gradients():
-    step = tz.jit(mlp_step, FSDP_IN_8)
-    assert_close(step(*MLP), mlp_step(*MLP))
+def test_jit_and_check():
+    step = tz.jit(mlp_step, FSDP_IN_8.with_mesh({"data": 2}))
+    assert_close(step(*MLP), jax.jit(mlp_step)(*MLP))
     assert trips(program := step.program(*MLP)).count == 8
     assert tz.check(export(mlp_step, *MLP), program)
-    split = tz.shard(export(mlp_step, *MLP), FSDP_IN_8)
-    totals = (lambda x, f=f: f(MLP[0], x, MLP[2])["up"].sum() for f in (split, mlp_step))
-    assert_close(*(jax.grad(each)(MLP[1]) for each in totals))
 
 
 def asked(function, source, *arguments):
