@@ -25,6 +25,7 @@ nav:
   - Tutorial: tutorial.md
   - Sharding a model:
       - plans.md
+      - values.md
       - models.md
       - kernels.md
       - microbatches.md
