@@ -28,6 +28,7 @@ nav:
       - serving.md
   - Sharding a model:
       - plans.md
+      - values.md
       - models.md
       - kernels.md
       - microbatches.md
