@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tenzr_mlir.ir.bindings import ir
 from tenzr_mlir.ir.calls import check_calls
 from tenzr_mlir.ir.op_index import OpIndex
-from tenzr_mlir.ir.serialization import copy_module, verify
+from tenzr_mlir.ir.serialization import verify
 from tenzr_mlir.model.signature import read_signature
 from tenzr_mlir.model.tensors import Slot
 from tenzr_mlir.passes.base import Pass
@@ -24,7 +24,6 @@ from tenzr_mlir.plan.microbatches import (
     batch_slots,
     record_microbatches,
 )
-from tenzr_mlir.support.errors import TenzrError
 
 
 @dataclass(frozen=True)
@@ -82,16 +81,3 @@ def microbatch(module: ir.Operation, table: Microbatches, arguments: Sequence[Sl
     pool_constants(module)
     record_microbatches(module, table)
     verify(module, "The step is not valid in microbatches")
-
-
-def microbatch_obstacle(
-    module: ir.Operation, table: Microbatches, arguments: Sequence[Slot]
-) -> str | None:
-    """Returns why `microbatch` would refuse, or None if it would not. The module is not changed."""
-    copy = copy_module(module)
-    try:
-        merge_microbatches(OpIndex(copy.operation))
-        microbatch(copy.operation, table, arguments)
-    except TenzrError as refusal:
-        return str(refusal)
-    return None

@@ -15,6 +15,7 @@ from tenzr_mlir.ir.bindings import ir
 from tenzr_mlir.model.types import describe_bytes
 from tenzr_mlir.opgraph.prepare import check_op_count
 from tenzr_mlir.opgraph.specialize import Specialization, symbols_of
+from tenzr_mlir.plan.microbatches import Microbatches
 from tenzr_mlir.plan.plan import Plan, revised
 from tenzr_mlir.planner.candidates import starting_plans, with_whole_kernels
 from tenzr_mlir.planner.mesh_planner import MeshPlanner
@@ -146,7 +147,7 @@ def autoshard(
 def _applicable(
     artifact: Artifact, starts: list[Plan], progress: Progress
 ) -> Iterator[tuple[Plan, ir.Module]]:
-    """Yields each starting plan with the module that it gives, and refuses only if none applies.
+    """Yields each starting plan with its module, on the whole batch. Refuses if none applies.
 
     A model with a shard_map refuses every mesh that lacks the shard_map's axes.
     """
@@ -154,7 +155,8 @@ def _applicable(
     notes: set[str] = set()
     for start in starts:
         try:
-            module, resolution = apply_to_copy(artifact, start)
+            whole = revised(start, microbatches=start.microbatches and Microbatches(1))
+            module, resolution = apply_to_copy(artifact, whole)
         except TenzrError as refusal:
             if len(starts) > 1:
                 progress(f"Passing over {describe_mesh(start.mesh)}: {refusal}")

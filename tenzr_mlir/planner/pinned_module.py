@@ -12,16 +12,20 @@ from tenzr_mlir.ir.op_index import OpIndex
 from tenzr_mlir.ir.serialization import read_module, to_bytecode
 from tenzr_mlir.kernels.lookup import attach_rules
 from tenzr_mlir.model.call_graph import Function
+from tenzr_mlir.model.microbatch_records import LOOP_OP
 from tenzr_mlir.model.model import Model
 from tenzr_mlir.opgraph.graph import Value, assume_trip_counts
 from tenzr_mlir.opgraph.importer import import_graph
 from tenzr_mlir.opgraph.op_ids import path_of, set_path
 from tenzr_mlir.opgraph.prepare import inline_module, prepare_module
 from tenzr_mlir.opgraph.specialize import Specialization
+from tenzr_mlir.passes.microbatch import microbatch
 from tenzr_mlir.passes.utils.kernel_wrapper import unwrap_kernels
 from tenzr_mlir.plan.match.signature_rules import Placer
 from tenzr_mlir.plan.match.value_rules import wins
+from tenzr_mlir.plan.microbatches import LABEL
 from tenzr_mlir.plan.plan import Plan
+from tenzr_mlir.support.errors import located
 
 ASSUMED_TRIP_COUNT = 8
 """For a loop whose length depends on the data. It only has to make the body outweigh the rest."""
@@ -36,7 +40,7 @@ class PinnedModule:
         pinned_places: The places in the model that the pinned value rules win.
         placer: The pinned rules for arguments and results, matched against the model.
         prepared: The module with static shapes.
-        graph: The op graph of an inlined copy of that.
+        graph: The op graph of an inlined copy of that, in microbatches if the plan has any.
         sites: For each op of the inlined copy, by its index, the op of the model that it came from.
         arguments: The graph's value for each argument that is used, by the caller's numbering.
         results: The same for each result.
@@ -51,9 +55,17 @@ class PinnedModule:
         self.placer = Placer(self.model.signature, pinned)
         self.prepared = prepared = prepare_module(module, specialization, self.model.graph)
         self._inlined = inline_module(prepared)  # the graph's ops live as long as this does
+        if pinned.microbatches:  # rules are matched before the split, so the model stays whole
+            with located(LABEL):
+                microbatch(
+                    self._inlined.operation, pinned.microbatches, prepared.signature.arguments
+                )
         attach_rules(self._inlined.operation)
         nodes = Function(entry_function(self._inlined.operation)).nodes
-        self.sites = [prepared.sites.get(path_of(node.op.location)) for node in nodes]
+        self.sites = [
+            None if LOOP_OP in node.op.attributes else prepared.sites.get(path_of(node.op.location))
+            for node in nodes
+        ]
         self.graph = import_graph(self._inlined.operation, pinned.mesh, prepared.sites)
         self.loops_of_unknown_length = assume_trip_counts(self.graph, ASSUMED_TRIP_COUNT)
         sides = zip(prepared.signature, (self.graph.arguments, self.graph.results), strict=True)

@@ -1,4 +1,4 @@
-// What Shardy makes of a constraint on one use. docs/plans.md describes it, and the planner relies on it.
+// What Shardy makes of a constraint on one use. docs/values.md describes it, and the planner relies on it.
 
 // RUN: tenzr-opt %s -tenzr-inject-constraints='op=cosine operand=0 spec=a,None' -sdy-propagation-pipeline | FileCheck %s --check-prefix=MOVED
 // RUN: tenzr-opt %s -tenzr-inject-constraints='op=cosine operand=0 spec=a,None then=None,b' -sdy-propagation-pipeline | FileCheck %s --check-prefix=ROUTED

@@ -9,7 +9,6 @@ from support import assert_close, export, normal, plan
 import tenzr_mlir as tz
 from tenzr_mlir.api.program import artifact_of
 from tenzr_mlir.model.signature import read_signature
-from tenzr_mlir.passes.microbatch import microbatch_obstacle
 from tenzr_mlir.passes.microbatching.batch_arguments import infer_batch_arguments
 from tenzr_mlir.plan.plan import revised
 from tenzr_mlir.testing import assert_sharding
@@ -124,12 +123,12 @@ def test_jit_and_check():
     assert tz.check(export(mlp_step, *MLP), program)
 
 
-def asked(function, source, *arguments):
-    """Calls one of the planner's questions, and checks that it leaves the module as it was."""
+def asked(function, source):
+    """Asks the planner's question, and checks that it leaves the module as it was."""
     program = tz.load(source)
     module = program.to_module()
     signature = read_signature(module.operation, artifact_of(program).export_signature)
-    answer = function(module.operation, signature, *arguments)
+    answer = function(module.operation, signature)
     assert str(module) == str(program.to_module())
     return answer
 
@@ -150,9 +149,3 @@ def test_an_obstacle_is_told():
     source = export(step, {"a": normal(4, 6), "b": normal(4, 6)}, normal(8, 4), normal(8, 1))
     with pytest.raises(tz.TenzrError, match="examples interact"):
         asked(infer_batch_arguments, source)
-
-    def obstacle(module, signature, table):
-        return microbatch_obstacle(module, table, signature.arguments)
-
-    assert "examples interact" in asked(obstacle, source, tz.Microbatches(2, "x"))
-    assert asked(obstacle, export(mlp_step, *MLP), tz.Microbatches(2, "x")) is None
