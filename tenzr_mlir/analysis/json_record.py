@@ -27,8 +27,9 @@ def to_record(explanation: Explanation) -> dict[str, Any]:
     for each in fields(Explanation):
         if getattr(explanation, each.name) == each.default:
             del record[each.name]
-    for key in ("host_bandwidth", "memory_bandwidth", "node_size", "network_bandwidth"):
-        if record["hardware"][key] is None:
+    gained = ("host_bandwidth", "memory_bandwidth", "node_size", "network_bandwidth")
+    for key in (*gained, "achieves_nominal"):
+        if not record["hardware"][key]:
             del record["hardware"][key]
     for tensor in (*record["arguments"], *record["results"]):
         if not tensor["is_cache"]:
@@ -74,7 +75,8 @@ def _read(hint: Any, data: Any) -> Any:
     if hint is Mesh and isinstance(data, dict):
         return _mesh(data)
     if hint is Hardware and isinstance(data, dict):
-        return Hardware(**{each.name: data.get(each.name) for each in fields(Hardware)})  # type: ignore[arg-type]
+        figures = {each.name: data.get(each.name) for each in fields(Hardware)}
+        return Hardware(**figures | {"achieves_nominal": data.get("achieves_nominal", ())})  # type: ignore[arg-type]
     if is_dataclass(hint) and isinstance(data, dict):
         return hint(**_fields(hint, data))  # type: ignore[operator]
     is_choice = get_origin(hint) is Literal and data in get_args(hint)

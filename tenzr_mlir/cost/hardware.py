@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import math
 import os
-import tomllib
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 from tenzr_mlir.cost.chips import CHIPS
+from tenzr_mlir.cost.cluster_file import read_cluster
 from tenzr_mlir.support.errors import TenzrError, located, quote, suggest
-from tenzr_mlir.support.files import PathLike, read_file
+from tenzr_mlir.support.files import PathLike
 from tenzr_mlir.support.units import as_bytes
 
 DEFAULT_AXIS = "*"
 _PHYSICAL = ("memory_bandwidth", "node_size", "network_bandwidth")
-_MAX_FILE_BYTES = 2**20
+_RATES = ("flops", "bandwidth", "latency")
+_OTHER_NAMES = {"a100-80gb": "a100"}
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Hardware:
     """A machine, for the model of time.
 
     A preset has a physical model of kernels, links and overlap. There, a `flops`, `bandwidth` or
-    `latency` that is not the preset's own replaces the achieved figure. For any other machine, a
+    `latency` that is given beside it replaces the achieved figure. For any other machine, a
     step takes flops / `flops` + wire bytes / `bandwidth` + latencies.
 
     Args:
@@ -42,6 +44,8 @@ class Hardware:
         memory_bandwidth: For a preset, the peak bytes per second of a device's memory.
         node_size: For a preset, the devices of one NVLink domain or of one TPU slice.
         network_bandwidth: For a preset, one device's bytes per second to other nodes or slices.
+        achieves_nominal: For a preset, those of "flops", "bandwidth" and "latency" that replace the
+            achieved figure even though they equal the preset's nominal one. `preset` fills it in.
 
     Raises:
         TenzrError: A figure is not a positive number. Only the latency may be 0.
@@ -56,6 +60,7 @@ class Hardware:
     memory_bandwidth: float | None = None
     node_size: int | None = None
     network_bandwidth: float | None = None
+    achieves_nominal: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         def keep(name: str, value: object) -> None:
@@ -76,14 +81,13 @@ class Hardware:
                     f"{name} needs a preset, as in Hardware.preset('h100', {name}=...)."
                 )
             number = _number(name, figure)
-            keep(
-                name,
-                math.ceil(number)
-                if name == "node_size"
-                else int(number)
-                if name == "memory"
-                else number,
-            )
+            if name == "node_size" and not number.is_integer():
+                raise TenzrError(f"node_size is a whole number of devices, not {figure!r}.")
+            keep(name, int(number) if name in ("memory", "node_size") else number)
+        named = self.achieves_nominal
+        if not isinstance(named, list | tuple) or any(each not in _RATES for each in named):
+            raise TenzrError(f"achieves_nominal lists some of {_RATES}, not {named!r}.")
+        keep("achieves_nominal", tuple(each for each in _RATES if each in named))
 
     @classmethod
     def preset(cls, name: str, **changes: Any) -> Hardware:
@@ -97,10 +101,19 @@ class Hardware:
             The preset with those changes.
 
         Raises:
-            TenzrError: There is no such preset.
+            TenzrError: There is no such preset or field, or a figure is invalid.
         """
-        if (known := PRESETS.get(str(name).lower())) is None:
-            raise TenzrError(f"There is no preset {quote(name)}. {suggest(name, PRESETS)}")
+        lower = str(name).lower()
+        if (known := PRESETS.get(_OTHER_NAMES.get(lower, lower))) is None:
+            # The nearest name would often be another chip's, so all are listed.
+            raise TenzrError(
+                f"There is no preset {quote(name)}. The presets are {', '.join(PRESETS)}. The name "
+                "of a cluster's file ends in .toml."
+            )
+        for key in (each for each in changes if each not in _FIGURES):
+            raise TenzrError(f"A preset has no {quote(key)}. {suggest(key, _FIGURES)}")
+        if isinstance(changes.get("memory"), str):
+            changes["memory"] = as_bytes(changes["memory"], "memory")
         return adjusted(known, **changes)
 
     @classmethod
@@ -117,17 +130,7 @@ class Hardware:
             TenzrError: The file cannot be read, or has an unknown key or an invalid figure.
         """
         with located(path):
-            try:
-                table = tomllib.loads(read_file(path, _MAX_FILE_BYTES).decode("utf-8-sig"))
-            except (UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
-                raise TenzrError(f"is not TOML in UTF-8: {error}.") from error
-            known = ["preset", *(each.name for each in fields(cls) if each.name != "name")]
-            for key in (each for each in table if each not in known):
-                raise TenzrError(f"A cluster has no {quote(key)}. {suggest(key, known)}")
-            if "preset" not in table:
-                raise TenzrError('A cluster starts from a preset, such as preset = "h100".')
-            if "memory" in table:
-                table["memory"] = as_bytes(table["memory"], "memory")
+            table = read_cluster(path, _FIGURES)
             return cls.preset(table.pop("preset"), **table)
 
     def __hash__(self) -> int:
@@ -136,9 +139,38 @@ class Hardware:
 
 def adjusted(hardware: Hardware, **changes: Any) -> Hardware:
     """Returns the hardware with other fields. A `bandwidth` by axis is merged into its own."""
-    if isinstance(changes.get("bandwidth"), Mapping):
-        changes["bandwidth"] = {**_rates(hardware), **changes["bandwidth"]}
+    given = {name: changes[name] for name in _RATES if name in changes}
+    if isinstance(by_axis := changes.get("bandwidth"), Mapping):
+        changes["bandwidth"] = {**_rates(hardware), **by_axis}
+        given["bandwidth"] = by_axis.get(DEFAULT_AXIS)
+    if preset := PRESETS.get(hardware.name):
+        kept = [name for name in hardware.achieves_nominal if given.get(name) is None]
+        nominal = [name for name, figure in given.items() if figure == getattr(preset, name)]
+        changes["achieves_nominal"] = (*kept, *nominal)
     return replace(hardware, **changes)
+
+
+class GivenRates(NamedTuple):
+    """The figures that hold as they stand. A preset's model works out those that are missing."""
+
+    flops: float | None
+    bandwidth: Mapping[str, float]
+    """By axis, with "*" for the others."""
+    latency: float | None
+
+
+def given_rates(hardware: Hardware) -> GivenRates:
+    preset = PRESETS.get(hardware.name)
+
+    def is_given(name: str, figure: float) -> bool:
+        return not preset or figure != getattr(preset, name) or name in hardware.achieves_nominal
+
+    rates = _rates(hardware).items()
+    return GivenRates(
+        hardware.flops if is_given("flops", hardware.flops) else None,
+        {a: rate for a, rate in rates if a != DEFAULT_AXIS or is_given("bandwidth", rate)},
+        hardware.latency if is_given("latency", hardware.latency) else None,
+    )
 
 
 def as_hardware(hardware: object) -> Hardware:
@@ -183,11 +215,6 @@ def named_axes(hardware: Hardware) -> list[str]:
     return [axis for axis in _rates(hardware) if axis != DEFAULT_AXIS]
 
 
-def bandwidth_along(hardware: Hardware, axis: str) -> float:
-    rates = _rates(hardware)
-    return rates[axis if axis in rates else DEFAULT_AXIS]
-
-
 def _rates(hardware: Hardware) -> Mapping[str, float]:
     bandwidth = hardware.bandwidth
     return bandwidth if isinstance(bandwidth, Mapping) else {DEFAULT_AXIS: bandwidth}
@@ -195,13 +222,15 @@ def _rates(hardware: Hardware) -> Mapping[str, float]:
 
 def _number(what: str, value: object, may_be_zero: bool = False) -> float:
     if isinstance(value, Real) and not isinstance(value, bool):
-        number = float(value)
-        if math.isfinite(number) and (number > 0 or (may_be_zero and number == 0)):
-            return number
+        with suppress(OverflowError):
+            number = float(value)
+            if math.isfinite(number) and (number > 0 or (may_be_zero and number == 0)):
+                return number
     least = "0 or more" if may_be_zero else "more than 0"
     raise TenzrError(f"{what} must be a number, {least}, not {value!r}.")
 
 
+_FIGURES = [each.name for each in fields(Hardware) if each.name not in ("name", "achieves_nominal")]
 PRESETS = {
     name: Hardware(
         chip.flops,

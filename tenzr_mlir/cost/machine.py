@@ -5,7 +5,7 @@ from functools import cache
 from typing import NamedTuple
 
 from tenzr_mlir.cost.chips import CHIPS, Chip, Torus
-from tenzr_mlir.cost.hardware import Hardware, bandwidth_along, check_axes, named_axes
+from tenzr_mlir.cost.hardware import DEFAULT_AXIS, Hardware, check_axes, given_rates
 from tenzr_mlir.cost.network import wire_bytes
 from tenzr_mlir.cost.topology import Path, path_of
 from tenzr_mlir.sharding import Mesh
@@ -32,6 +32,7 @@ class Machine:
     def __init__(self, hardware: Hardware, mesh: Mesh) -> None:
         check_axes(hardware, mesh.axis_names)
         self.hardware, self.mesh, self.chip = hardware, mesh, _chip_of(hardware)
+        self._given = given_rates(hardware)
         self._path = cache(self._find_path)
 
     def kernel_seconds(self, work: Work) -> float:
@@ -61,8 +62,8 @@ class Machine:
         return latency + nbytes / rate
 
     def _flop_rate(self, chip: Chip, work: Work) -> float:
-        if self.hardware.flops != chip.flops:
-            return self.hardware.flops
+        if self._given.flops is not None:
+            return self._given.flops
         # A TPU multiplies f32 in bf16 by default, and a GPU in TF32, at half the rate.
         width = min(work.element_bytes, 2) if isinstance(chip.links, Torus) else work.element_bytes
         peak = chip.flops * 2 / max(width, 1)
@@ -73,22 +74,17 @@ class Machine:
         return peak * chip.efficiency.matmul * used
 
     def _find_path(self, kind: str, axes: frozenset[str], group_size: int) -> Path:
-        hardware, chip = self.hardware, self.chip
-        stated = {
-            axis: rate
-            for axis in axes
-            if (rate := bandwidth_along(hardware, axis))
-            and (chip is None or rate != chip.bandwidth or axis in named_axes(hardware))
-        }
+        chip, (_, rates, latency) = self.chip, self._given
+        stated = {a: rate for a in axes if (rate := rates.get(a, rates.get(DEFAULT_AXIS)))}
         rate = min(stated.values(), default=math.inf)
         if chip is None:
-            return Path(rate, hardware.latency)
+            return Path(rate, self.hardware.latency)
         if rest := axes.difference(stated):
             size = min(group_size, math.prod(map(self.mesh.axis_size, rest)))
             rate = min(rate, path_of(chip, self.mesh, kind, rest, size).rate)
-        return Path(
-            rate, hardware.latency or path_of(chip, self.mesh, kind, axes, group_size).latency
-        )
+        if latency is None:
+            latency = path_of(chip, self.mesh, kind, axes, group_size).latency
+        return Path(rate, latency)
 
 
 def _chip_of(hardware: Hardware) -> Chip | None:

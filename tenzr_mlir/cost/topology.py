@@ -4,10 +4,12 @@ Consecutive device ids share a node or a slice, and fill a slice's torus with it
 A group that spans several nodes runs inside them and between them at once, so the slower of the two
 decides. Between nodes, the group has the NICs of all its members there. So on 4 nodes of 8 GPUs, an
 all-gather over all 32 gets eight NICs of each node, and one over the 4 GPUs of equal rank gets one.
+Where the groups do not line up with the nodes, as groups of 6 in nodes of 8, the slowest decides.
 """
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -20,6 +22,7 @@ from tenzr_mlir.cost.chips import (
     Torus,
 )
 from tenzr_mlir.sharding import Mesh
+from tenzr_mlir.sharding.mesh import custom_order
 from tenzr_mlir.spmd.collective import ALL_TO_ALL, PERMUTE
 
 
@@ -32,9 +35,15 @@ class Path(NamedTuple):
 
 def path_of(chip: Chip, mesh: Mesh, kind: str, axes: frozenset[str], group_size: int) -> Path:
     # A permute's groups are pairs, and some pair crosses each boundary along its axes.
-    group = _first_group(mesh, axes)[: None if kind == PERMUTE else group_size]
-    nodes = len({device // chip.node_size for device in group})
-    local = [device for device in group if device // chip.node_size == group[0] // chip.node_size]
+    groups = (each[: None if kind == PERMUTE else group_size] for each in _groups(chip, mesh, axes))
+    paths = [_path_of_group(chip, mesh, kind, group) for group in groups]
+    return Path(min(each.rate for each in paths), max(each.latency for each in paths))
+
+
+def _path_of_group(chip: Chip, mesh: Mesh, kind: str, group: Sequence[int]) -> Path:
+    members = Counter(device // chip.node_size for device in group)
+    nodes, fullest = len(members), max(members, key=members.__getitem__)
+    local = [device for device in group if device // chip.node_size == fullest]
     if len(local) == 1:
         inside = Path(math.inf, 0)
     elif isinstance(chip.links, Switched):
@@ -47,7 +56,8 @@ def path_of(chip: Chip, mesh: Mesh, kind: str, axes: frozenset[str], group_size:
     if kind == PERMUTE:
         between = nic
     else:  # an all-to-all sends each piece itself, and other kinds one copy from each node
-        between = nic * (1 if kind == ALL_TO_ALL else len(local)) * (1 - 1 / len(group)) / leaving
+        nics = 1 if kind == ALL_TO_ALL else min(members.values())
+        between = nic * nics * (1 - 1 / len(group)) / leaving
     return Path(min(inside.rate, between), inside.latency + NETWORK_LATENCY * math.log2(nodes))
 
 
@@ -84,11 +94,22 @@ def _on_torus(links: Torus, devices: int, group: Sequence[int], kind: str) -> Pa
     return Path(rate * count, links.latency * hops)
 
 
-def _first_group(mesh: Mesh, axes: frozenset[str]) -> list[int]:
-    """Returns the ids of the devices that differ from the first only along the axes."""
+def _groups(chip: Chip, mesh: Mesh, axes: frozenset[str]) -> Iterator[list[int]]:
+    """Yields the ids of each group along the axes, or of only the first if all lie alike."""
+    devices, node = mesh.devices, chip.node_size
+    blocks = (math.prod(mesh.shape[dim:]) for dim in range(mesh.ndim))
+    lines_up = all(block % node == 0 or node % block == 0 for block in blocks)
+    lie_alike = max(devices) < node or (lines_up and custom_order(mesh) is None)
+    offsets = _positions(mesh, axes)
+    for first in [0] if lie_alike else _positions(mesh, frozenset(mesh.axis_names) - axes):
+        yield [devices[first + offset] for offset in offsets]
+
+
+def _positions(mesh: Mesh, axes: frozenset[str]) -> list[int]:
+    """Returns the positions in the mesh that differ from the first only along the axes."""
     positions = [0]
     for dim, name in enumerate(mesh.axis_names):
         if name in axes:
             stride = math.prod(mesh.shape[dim + 1 :])
             positions = [p + n * stride for p in positions for n in range(mesh.shape[dim])]
-    return [mesh.devices[position] for position in positions]
+    return positions

@@ -1,11 +1,11 @@
 """The wording of a report's figures, which the terminal and the HTML page share."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from itertools import starmap
 
 from tenzr_mlir.analysis.schema import Collective, Explanation, HostMemory, KernelCall
-from tenzr_mlir.cost.hardware import DEFAULT_AXIS, PRESETS, Hardware, platform_of
+from tenzr_mlir.cost.hardware import DEFAULT_AXIS, PRESETS, Hardware, given_rates, platform_of
 from tenzr_mlir.cost.memory import Memory
 from tenzr_mlir.model.types import describe_bytes
 from tenzr_mlir.plan.labels import short_label
@@ -130,33 +130,29 @@ def describe_devices(mesh: Mesh | None) -> str:
 
 
 def describe_hardware(hardware: Hardware) -> str:
-    if (preset := PRESETS.get(hardware.name)) and hardware.node_size:
-        return _describe_preset(hardware, preset)
-    return _describe_rates(hardware)
-
-
-def _describe_preset(hardware: Hardware, preset: Hardware) -> str:
     """A preset's own rates are many, so only those that the user gave are named."""
-    rates = ("flops", "bandwidth", "latency")
-    has_own_rates = all(getattr(hardware, each) == getattr(preset, each) for each in rates)
+    preset, rates = PRESETS.get(hardware.name), _describe_rates(hardware)
+    if preset and hardware.memory_bandwidth not in (None, preset.memory_bandwidth):
+        rates.append(f"{_with_prefix(hardware.memory_bandwidth or 0, 'B')}/s of HBM")
+    chip = (hardware.name or "hardware") + f" of {', '.join(rates)}" * bool(rates)
+    if not (preset and hardware.node_size):
+        return chip
     unit = "slice" if platform_of(hardware) == "tpu" else "node"
     network = _with_prefix(hardware.network_bandwidth or 0, "B")
     return (
-        f"{hardware.name if has_own_rates else _describe_rates(hardware)}, up to "
-        f"{hardware.node_size:,} to a {unit}, with {network}/s each between {unit}s"
+        f"{chip}, up to {hardware.node_size:,} to a {unit}, with {network}/s each between {unit}s"
     )
 
 
-def _describe_rates(hardware: Hardware) -> str:
-    bandwidth = hardware.bandwidth
-    rates = bandwidth if isinstance(bandwidth, Mapping) else {DEFAULT_AXIS: bandwidth}
-    parts = [f"{describe_flops(hardware.flops)}/s"]
+def _describe_rates(hardware: Hardware) -> list[str]:
+    flops, rates, latency = given_rates(hardware)
+    parts = [] if flops is None else [f"{describe_flops(flops)}/s"]
     for axis in sorted(rates, key=lambda axis: axis == DEFAULT_AXIS):
         where = f" on {axis}" if axis != DEFAULT_AXIS else " elsewhere" * (len(rates) > 1)
         parts.append(f"{_with_prefix(rates[axis], 'B')}/s{where}")
-    if hardware.latency:
-        parts.append(f"{describe_seconds(hardware.latency)} a collective")
-    return f"{hardware.name or 'hardware'} of {', '.join(parts)}"
+    if latency or (latency == 0 and hardware.name in PRESETS):
+        parts.append(f"{describe_seconds(latency)} a collective")
+    return parts
 
 
 def short_rules(labels: Iterable[str]) -> list[str]:

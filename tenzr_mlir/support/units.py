@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Mapping
 from numbers import Real
 
 from tenzr_mlir.support.errors import TenzrError, quote
@@ -12,6 +13,12 @@ _BYTES = {"": 1, "b": 1} | {
     for power, prefix in enumerate("kmgtp", start=1)
     for suffix, base in (("b", 1000), ("ib", 1024))
 }
+_RATES = {"": 1.0} | {
+    f"{prefix}{unit}": 1000**power * nbytes
+    for power, prefix in enumerate("MGT", start=2)
+    for unit, nbytes in (("B/s", 1), ("b/s", 1 / 8), ("bit/s", 1 / 8), ("bps", 1 / 8))
+}
+_SECONDS = {"": 1, "s": 1, "ms": 1e-3, "us": 1e-6, "\N{MICRO SIGN}s": 1e-6, "ns": 1e-9}
 
 
 def as_bytes(size: object, what: str) -> int:
@@ -22,6 +29,24 @@ def as_bytes(size: object, what: str) -> int:
             f'{what} is a number of bytes, or a size such as "16GiB" or "80GB"; not {quote(size)}.'
         )
     return int(number)
+
+
+def as_rate(rate: object, what: str) -> float:
+    """Returns a number or a text such as "50GB/s" or "400Gb/s" in bytes a second."""
+    number = _number(rate, _RATES, has_case=True)  # only its case tells bits from bytes
+    if number is None:
+        raise TenzrError(
+            f'{what} is in bytes a second, or such as "50GB/s" or "400Gb/s"; not {quote(rate)}.'
+        )
+    return number
+
+
+def as_seconds(time: object, what: str) -> float:
+    """Returns a number or a text such as "10us" in seconds. `what` names it in an error."""
+    number = _number(time, _SECONDS)
+    if number is None:
+        raise TenzrError(f'{what} is in seconds, or such as "10us"; not {quote(time)}.')
+    return number
 
 
 def memory_limit_of(limit: object, default: int | None) -> int | None:
@@ -61,9 +86,14 @@ def parse_flag(text: str) -> bool:
     return text.lower() not in ("false", "0")
 
 
-def _number(given: object, units: "dict[str, int] | dict[str, float]") -> float | None:
+def _number(given: object, units: Mapping[str, float], has_case: bool = False) -> float | None:
     """Returns the quantity times its unit, or None unless that is finite and 0 or more."""
     if isinstance(given, str) and (found := _QUANTITY.fullmatch(given)):
-        given = float(found[1].replace("_", "")) * units.get(found[2].lower(), math.nan)
-    is_number = isinstance(given, Real) and not isinstance(given, bool)
-    return number if is_number and 0 <= (number := float(given)) < math.inf else None  # type: ignore[arg-type]
+        unit = found[2] if has_case else found[2].lower()
+        given = float(found[1].replace("_", "")) * units.get(unit, math.nan)
+    if isinstance(given, bool) or not isinstance(given, Real):
+        return None
+    try:
+        return number if 0 <= (number := float(given)) < math.inf else None
+    except OverflowError:
+        return None

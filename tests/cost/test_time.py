@@ -56,6 +56,27 @@ def test_given_rates_replace_the_achieved_ones_for_their_axes_only():
     assert cluster.kernel_seconds(Work(10**12, sides=(1, 1, 1))) == pytest.approx(1, 1e-3)
 
 
+def test_a_given_rate_replaces_the_achieved_one_even_if_it_is_the_nominal_one(tmp_path):
+    nominal = {"flops": H100.flops, "bandwidth": H100.bandwidth, "latency": 0}
+    cluster = machine("h100", {"a": 4, "b": 8}, **nominal)
+    assert rate(cluster, "a") == rate(cluster, "b") == 450
+    assert cluster.latency_of(CollectiveOp("all-gather", frozenset("a"), 4, (8,))) == 0
+    by_axis = machine("h100", {"a": 4, "b": 8}, bandwidth={"a": 7e9, "*": H100.bandwidth})
+    assert (rate(by_axis, "a"), rate(by_axis, "b")) == (7, 450)
+    product = export(jnp.dot, bf16(8192, 8192), bf16(8192, 8192))
+    report = tz.explain(product, hardware=tz.Hardware.preset("h100", flops=H100.flops))
+    assert report.share_of_peak_flops == pytest.approx(1, 0.01)
+    assert "for h100 of 989 Tflop/s, up to 8" in str(report)
+    report.save(tmp_path / "report.json")
+    assert tz.Report.load(tmp_path / "report.json") == report
+
+
+def test_the_slowest_group_decides_where_groups_do_not_line_up_with_nodes():
+    assert rate(machine("gb200", {"a": 9, "b": 8}), "b") == 720
+    # The fifth group has eight GPUs in each of two racks.
+    assert rate(machine("gb200", {"a": 8, "b": 16}), "b") == round(8 * 45 * (15 / 16) / (1 / 2))
+
+
 def test_only_the_communication_that_outlasts_other_work_is_exposed():
     flat = Machine(tz.Hardware(flops=1, bandwidth=1), tz.Mesh([2], ["x"]))
     five = [(CollectiveOp("all-gather", frozenset("x"), 2, (10,)), 1)]
@@ -124,10 +145,23 @@ def test_a_cluster_is_a_file_that_starts_from_a_preset(tmp_path):
     wanted = tz.Hardware.preset("h100", network_bandwidth=12.5e9, memory=70 * 10**9)
     assert tz.explain(export(jnp.tanh, f32(8)), hardware=str(file)).hardware == wanted
     assert rate(Machine(wanted, tz.Mesh([2, 8], ["a", "b"])), "a") == 11
+    file.write_text(
+        'preset = "A100-80GB"\nnetwork_bandwidth = "100 Gb/s"\nlatency = "2ms"\n'
+        'bandwidth = { a = "7GB/s" }'
+    )
+    figures = {"network_bandwidth": 12.5e9, "latency": 2e-3, "bandwidth": {"a": 7e9}}
+    assert tz.Hardware.load(file) == tz.Hardware.preset("a100", **figures)
     for text, message in {
         'preset = "h100"\nnode_sise = 4': 'Did you mean "node_size"',
         "node_size = 4": "starts from a preset",
         'preset = "h100"\nnode_size = 0': "more than 0",
+        'preset = "h100"\nnode_size = 4.5': "whole number",
+        'preset = "h100"\nnetwork_bandwidth = 400': "only 400 bytes a second",
+        'preset = "h100"\nnetwork_bandwidth = "400gb/s"': 'such as "50GB/s"',
+        'preset = "h100"\nmemory = 80': "only 80 bytes",
+        'preset = "h100"\nflops = 989': "only 989 flops",
+        'preset = "h100"\nlatency = 10': "10 seconds",
+        'preset = "tpu-v4"': "The presets are a100-40gb, .*tpu7x",
         "preset: h100": "is not TOML",
     }.items():
         file.write_text(text)
