@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -46,6 +47,8 @@ class Artifact:
     """The file that it was read from, for error messages."""
     resolution: Resolution | None = None
     """What each rule won, if `shard` made it in this process."""
+    compiler_options: Mapping[str, Any] | None = None
+    """What `tz.jit` was given for XLA. They hold for calls, and no file keeps them."""
     _runners: dict[Any, Runner] = field(default_factory=dict, init=False)
 
     def parse(self, context: ir.Context | None = None) -> ir.Module:
@@ -153,5 +156,7 @@ class Artifact:
         mesh = runtime_mesh(self.signature.mesh, self.exported.nr_devices, jax_mesh)
         if mesh not in self._runners:
             donated = [each.index for each in self.signature.arguments if each.donated]
-            self._runners[mesh] = Runner(self.exported, mesh, donated)
+            self._runners[mesh] = Runner(
+                self.exported, mesh, donated, options=self.compiler_options
+            )
         return self._runners[mesh]

@@ -119,7 +119,9 @@ class Dispatcher:
         specs = self._specs_on(mesh, _RESULTS)
         call = across_axis_types(self._exported, own, mesh.abstract_mesh, specs)
         donated = [each.index for each in self._artifact.signature.arguments if each.donated]
-        return Runner(self._exported, mesh, donated, call=call)
+        return Runner(
+            self._exported, mesh, donated, call=call, options=self._artifact.compiler_options
+        )
 
     @cached_property
     def _propagated(self) -> list[list[Any]]:

@@ -6,7 +6,8 @@ repeated call does little more in Python than JAX's own does in C++.
 """
 
 import inspect
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import replace
 from functools import partial, update_wrapper
 from operator import attrgetter
 from types import MethodType
@@ -14,7 +15,7 @@ from typing import Any
 
 import jax
 
-from tenzr_mlir.api.program import Program, dispatcher_of
+from tenzr_mlir.api.program import Program, artifact_of, dispatcher_of
 from tenzr_mlir.api.shard import shard
 from tenzr_mlir.kernels import cudnn, pallas
 from tenzr_mlir.plan.plan import Plan, as_plan
@@ -22,7 +23,8 @@ from tenzr_mlir.runtime.tracing import Call, export_to_run
 from tenzr_mlir.support.errors import TenzrError
 
 # An export does not record these, so they would be dropped without a word.
-_UNSUPPORTED_OPTIONS = ("backend", "compiler_options", "device")
+_UNSUPPORTED_OPTIONS = ("backend", "device")
+_flatten = jax.tree_util.default_registry.flatten
 _type_key = attrgetter("shape", "dtype", "weak_type")
 # The settings that change what a function traces to, and that programs switch while they run.
 _settings_key = attrgetter(
@@ -55,10 +57,7 @@ def jit(
         raise TenzrError(f"Expected a function, not {type(function).__name__}.")
     for name in _UNSUPPORTED_OPTIONS:
         if jit_options.get(name) is not None:
-            raise TenzrError(
-                f"tz.jit does not take {name}. The mesh says where it runs, and XLA_FLAGS or an "
-                "enclosing jax.jit can give the compiler's options."
-            )
+            raise TenzrError(f"tz.jit does not take {name}. The mesh says where it runs.")
     return ShardedFunction(function, as_plan(plan), mesh, jit_options)
 
 
@@ -69,12 +68,14 @@ class ShardedFunction:
         self, function: Callable[..., Any], plan: Plan, mesh: Any, jit_options: dict[str, Any]
     ) -> None:
         update_wrapper(self, function, updated=())
+        self._compiler_options = jit_options.pop("compiler_options", None)
         self._jitted = jax.jit(function, **jit_options)
         self._plan, self._mesh = plan, mesh
         self._static = _StaticArguments(
             function, jit_options.get("static_argnums"), jit_options.get("static_argnames")
         )
         self._programs: dict[Hashable, Program] = {}
+        self._latest: tuple[object, Any] = None, None  # a call's description, and its program
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         program, leaves = self._find(args, kwargs)
@@ -104,9 +105,17 @@ class ShardedFunction:
     def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Program, list[Any]]:
         """Returns the program for a call, and the call's flattened dynamic arguments."""
         static, dynamic = self._static.split(args, kwargs)
-        leaves, tree = jax.tree_util.default_registry.flatten(dynamic)
+        leaves, tree = _flatten(dynamic)
         try:
-            key = (static, tree, _types_of(leaves), _settings_key(jax.config))
+            # An array has its type at hand, and `jax.typeof` takes many times as long to return it.
+            types = [getattr(leaf, "aval", None) or jax.typeof(leaf) for leaf in leaves]
+            # A step's results have the very same type objects each time, so comparing a call with
+            # the one before is several times quicker than hashing it.
+            call, (latest, program) = (static, tree, _settings_key(jax.config), types), self._latest
+            if call == latest:
+                self._latest = call, program
+                return program, leaves
+            key = (*call[:-1], *map(_type_key, types))
             program = self._programs.get(key)
         except TypeError:
             self._jitted.trace(*args, **kwargs)  # JAX's own error names the argument
@@ -115,13 +124,11 @@ class ShardedFunction:
             targets = [*cudnn.TARGETS, *pallas.TARGETS, *(k.target for k in self._plan.kernels)]
             retyped = partial(self._static.map_others, args, kwargs)
             exported = export_to_run(self._jitted, retyped, targets, self._mesh)
-            program = self._programs[key] = shard(exported, self._plan)
+            artifact = artifact_of(shard(exported, self._plan))
+            artifact = replace(artifact, compiler_options=self._compiler_options)
+            program = self._programs[key] = Program(artifact)
+        self._latest = call, program
         return program, leaves
-
-
-def _types_of(leaves: Sequence[Any]) -> Hashable:
-    # An array has its type at hand, and `jax.typeof` takes many times as long to return it.
-    return tuple([_type_key(getattr(leaf, "aval", None) or jax.typeof(leaf)) for leaf in leaves])
 
 
 class _StaticArguments:

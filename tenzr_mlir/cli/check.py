@@ -6,9 +6,9 @@ from typing import Any
 
 from tenzr_mlir.api.check import CheckReport, ResultCheck, check
 from tenzr_mlir.api.program import Program
+from tenzr_mlir.cli.devices import with_devices
 from tenzr_mlir.plan.folding import fold_all
 from tenzr_mlir.report.terminal import Terminal
-from tenzr_mlir.runtime.devices import devices_needed, provide_devices
 from tenzr_mlir.sharding.spec import describe_spec
 from tenzr_mlir.support.errors import plural
 
@@ -23,8 +23,7 @@ def check_programs(
     seed: int,
     tolerance: float | None,
 ) -> CheckReport:
-    count = max(devices_needed(each.mesh, each.to_exported()) for each in (source, sharded))
-    Terminal(stderr=True).say(provide_devices(count, sharded.to_exported()))
+    source, sharded = with_devices(source, sharded)
     return check(source, sharded, list(files), dims=dims, seed=seed, tolerance=tolerance)
 
 

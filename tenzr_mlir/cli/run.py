@@ -15,10 +15,11 @@ from jax.experimental import multihost_utils
 
 from tenzr_mlir.api.feed import Feed
 from tenzr_mlir.api.program import Program, artifact_of
+from tenzr_mlir.cli.devices import with_devices
 from tenzr_mlir.model.types import describe_type
 from tenzr_mlir.report.terminal import Terminal
 from tenzr_mlir.runtime.comparing import default_tolerance, widened
-from tenzr_mlir.runtime.devices import Cluster, devices_needed, provide_devices
+from tenzr_mlir.runtime.devices import Cluster
 from tenzr_mlir.runtime.inputs import is_key, stored_type, to_jax
 from tenzr_mlir.runtime.replicas import Disagreement, compare_replicas
 from tenzr_mlir.runtime.runner import reading_results, wait_for
@@ -48,7 +49,7 @@ def run_program(
         avals: Any = exported.out_avals
         dtypes = (stored_type(each.dtype)[1] for each in avals)
         check_savable(output, dict(zip(keys, dtypes, strict=True)))
-    log.say(provide_devices(devices_needed(program.mesh, exported), exported, cluster))
+    (program,) = with_devices(program, cluster=cluster)
     try:
         results = _execute(program, feed, seed, repeat, log)
         with reading_results():

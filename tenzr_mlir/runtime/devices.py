@@ -44,8 +44,14 @@ def devices_needed(mesh: Mesh | None, exported: Any) -> int:
     return max(mesh.devices) + 1 if mesh else int(exported.nr_devices)
 
 
-def provide_devices(count: int, exported: Any, cluster: Cluster | None = None) -> str:
-    """Selects the accelerators, or else makes virtual CPU devices, and returns a line to log."""
+class Provided(NamedTuple):
+    message: str
+    stand_in_for: str | None = None
+    """The platform of the accelerators that are too few, if virtual CPU devices replace them."""
+
+
+def provide_devices(count: int, exported: Any, cluster: Cluster | None = None) -> Provided:
+    """Selects the accelerators, or else makes virtual CPU devices."""
     clear_backends()  # a module given to --import may have started them
     if cluster is not None:
         _join(cluster)
@@ -53,25 +59,25 @@ def provide_devices(count: int, exported: Any, cluster: Cluster | None = None) -
     if count % processes or count > _MOST_VIRTUAL_DEVICES * processes:
         raise TenzrError(f"{plural(count, 'device')} cannot be shared among {processes} processes.")
     jax.config.update("jax_num_cpu_devices", count // processes)
-    backend, why = jax.default_backend(), ""
+    backend, why, replaced = jax.default_backend(), "", None
     if backend != "cpu":
         if not _runs_on(exported, jax.export.default_export_platform()):
             why = f": the export is for {', '.join(exported.platforms)}"
         elif jax.device_count() < count:
-            why = f": there are only {jax.device_count()} {backend} devices"
+            why = f": JAX has only {plural(jax.device_count(), f'{backend} device')}"
+            replaced = jax.export.default_export_platform()
         else:
-            return f"Running on {plural(count, f'{backend} device')}."
+            return Provided(f"Running on {plural(count, f'{backend} device')}.")
         clear_backends()
         jax.config.update("jax_platforms", "cpu")
-    if not _runs_on(exported, "cpu"):
+    if not (replaced or _runs_on(exported, "cpu")):
         raise TenzrError(
             f"The export is for {', '.join(exported.platforms)}, "
             f"and there are not {count} such devices."
         )
     where = f" in {processes} processes" if processes > 1 else ""
-    return (
-        f"Running on {plural(count, 'virtual CPU device') if count > 1 else 'the CPU'}{where}{why}."
-    )
+    devices = plural(count, "virtual CPU device") if count > 1 else "the CPU"
+    return Provided(f"Running on {devices}{where}{why}.", replaced)
 
 
 def _runs_on(exported: Any, platform: str) -> bool:

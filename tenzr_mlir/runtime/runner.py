@@ -1,6 +1,6 @@
 """Places inputs on a mesh, and calls an Exported there."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -29,6 +29,7 @@ class Runner:
             result keeps the sharding that the module itself gives it.
         call: Replaces `flat_call(exported)` by a function whose arguments and results are typed on
             `mesh`. Without it, they have the export's axes and axis types.
+        options: The `compiler_options` of `jax.jit`.
     """
 
     def __init__(
@@ -38,6 +39,7 @@ class Runner:
         donated: Sequence[int] = (),
         pin_results: bool = True,
         call: FlatFunction | None = None,
+        options: Mapping[str, Any] | None = None,
     ) -> None:
         self._exported = exported
         inputs, outputs = named_shardings(exported)
@@ -63,15 +65,15 @@ class Runner:
         anchored = None if self._anchor is None else self._replicated
         # Under `jax.grad`, out_shardings would refuse a cotangent that is sharded otherwise.
         # `Exported.call` constrains the arguments and results anyway.
-        self._traced = jax.jit(
-            program, in_shardings=(anchored, *(None for _ in inputs)), keep_unused=True
+        jit = partial(
+            jax.jit, keep_unused=True, compiler_options=dict(options) if options else None
         )
-        self._jitted = jax.jit(
+        self._traced = jit(program, in_shardings=(anchored, *(None for _ in inputs)))
+        self._jitted = jit(
             program,
             in_shardings=(anchored, *self._shardings),
             out_shardings=[each if pin_results else None for each in outputs],
             donate_argnums=[number + 1 for number in donated],
-            keep_unused=True,
         )
         self._is_explicit = self._mesh is not None and bool(self._mesh.explicit_axes)
         has_effects = exported.ordered_effects or exported.unordered_effects
@@ -104,7 +106,7 @@ class Runner:
         with self.settings(is_tracing):
             placed = list(map(self._placed, leaves, self._shardings))
             if is_tracing:
-                return list(self._traced(self._anchor, *placed))
+                return self._call_under_trace(placed)
             # An open argument may come unplaced at first, and from then on as a step left it.
             shardings = [getattr(each, "sharding", None) for each in placed]
             if self._keeps_executable and shardings != self._compiled_for:
@@ -140,6 +142,17 @@ class Runner:
             raise TenzrError(f"The inputs do not fit the program: {error}") from error
         except jax.errors.JaxRuntimeError as error:
             raise _cannot_run(error) from error
+
+    def _call_under_trace(self, leaves: Sequence[Any]) -> list[Any]:
+        try:
+            return list(self._traced(self._anchor, *leaves))
+        except NotImplementedError as error:
+            if "call_exported" not in str(error):
+                raise
+            raise TenzrError(
+                "JAX cannot map an exported function with jax.vmap. Put the vmap inside the "
+                "function, where the plan can split its axis."
+            ) from error
 
     def _concrete(self, sharding: Any) -> Any:
         """Returns one of the export's shardings on the devices, with the export's own axes."""

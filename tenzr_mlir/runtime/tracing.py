@@ -16,6 +16,7 @@ from jax.export import DisabledSafetyCheck, Exported
 from jax.sharding import get_abstract_mesh, use_abstract_mesh
 
 from tenzr_mlir.ir.ops import CUSTOM_CALLS, attribute_value, nested_ops
+from tenzr_mlir.runtime.runner import concrete_ambient_mesh
 from tenzr_mlir.support.errors import TenzrError
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -25,7 +26,7 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]
 def export_to_run(
     jitted: Any, retyped: Callable[[Callable[[Any], Any]], Call], targets: Iterable[str], mesh: Any
 ) -> Exported:
-    """Exports a jitted function for JAX's default platform.
+    """Exports a jitted function for JAX's default platform, or for a mesh of CPUs.
 
     Args:
         jitted: The function.
@@ -33,15 +34,19 @@ def export_to_run(
         targets: The kernels to accept beside those that the function calls, as in its gradient.
         mesh: The JAX mesh that the caller gave, if any.
     """
+    # A machine with one GPU can still try a plan on virtual CPU devices.
+    devices = mesh if isinstance(mesh, jax.sharding.Mesh) else concrete_ambient_mesh()
+    is_on_cpus = devices is not None and devices.devices.flat[0].platform == "cpu"
+    export = partial(_export, jitted, targets, ["cpu"] if is_on_cpus else None)
     try:
-        return _exported_in(_without_mesh, lambda: _export(jitted, retyped(_unsharded), targets))
+        return _exported_in(_without_mesh, lambda: export(retyped(_unsharded)))
     except (ValueError, RuntimeError) as error:
         # A function that names mesh axes, as a shard_map does, can be traced only under a mesh.
         mesh = mesh.abstract_mesh if isinstance(mesh, jax.sharding.Mesh) else get_abstract_mesh()
         if mesh.empty or "mesh" not in str(error).lower():
             raise
     with_mesh = partial(use_abstract_mesh, mesh)
-    return _exported_in(with_mesh, lambda: _export(jitted, retyped(_as_typed), targets))
+    return _exported_in(with_mesh, lambda: export(retyped(_as_typed)))
 
 
 def _exported_in(
@@ -53,13 +58,17 @@ def _exported_in(
     return replace(exported, _get_vjp=lambda _: _exported_in(context, exported.vjp))
 
 
-def _export(jitted: Any, call: Call, targets: Iterable[str]) -> Exported:
+def _export(
+    jitted: Any, targets: Iterable[str], platforms: list[str] | None, call: Call
+) -> Exported:
     args, kwargs = call
     _refuse_captured_tracers(jitted, call)
 
     def accepting(targets: Iterable[str]) -> Exported:
         checks = [DisabledSafetyCheck.custom_call(each) for each in targets]
-        return jax.export.export(jitted, disabled_checks=checks)(*args, **kwargs)
+        return jax.export.export(jitted, platforms=platforms, disabled_checks=checks)(
+            *args, **kwargs
+        )
 
     try:
         return accepting(targets)
@@ -74,7 +83,8 @@ def _export(jitted: Any, call: Call, targets: Iterable[str]) -> Exported:
         if "no compatibility guarantees" not in str(error):
             raise
     # JAX guards a file against a later version's kernels, but this export never leaves the process.
-    ops = nested_ops(jitted.lower(*args, **kwargs).compiler_ir().operation)
+    lowered = jitted.trace(*args, **kwargs).lower(lowering_platforms=platforms and (*platforms,))
+    ops = nested_ops(lowered.compiler_ir().operation)
     calls = (op for op in ops if op.name in CUSTOM_CALLS)
     return accepting({*targets, *(str(attribute_value(op, "call_target_name")) for op in calls)})
 

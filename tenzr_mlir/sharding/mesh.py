@@ -273,10 +273,12 @@ class Mesh:
             by_id = dict(enumerate(available))  # ids have gaps when there are several processes
         needed = max(self.devices, default=0) + 1
         if not by_id.keys() >= set(self.devices):
+            on_cpu = available[0].platform == "cpu"
+            also = "" if on_cpu else " They are CPUs, so set JAX_PLATFORMS=cpu too."
             raise TenzrError(
                 f"{self!r} needs {plural(needed, 'device')}, and JAX has {len(available)}. For "
                 f'virtual ones, call jax.config.update("jax_num_cpu_devices", {needed}) before '
-                f"JAX is first used, or set JAX_NUM_CPU_DEVICES={needed}."
+                f"JAX is first used, or set JAX_NUM_CPU_DEVICES={needed}.{also}"
             )
         if not self._names:
             raise TenzrError("A mesh with no axes has no equivalent in JAX.")

@@ -205,3 +205,22 @@ def test_a_killed_peer_ends_the_other_with_no_output(start_two, folder, victim):
     children[1 - victim].communicate(timeout=200)
     assert children[1 - victim].returncode != 0
     assert not list(folder.glob("**/y.npz"))
+
+
+ONE_GPU = """
+import jax
+jax.default_backend, jax.device_count = lambda: "gpu", lambda: 1
+jax.export.default_export_platform = lambda: "cuda"
+"""
+
+
+def test_virtual_devices_stand_in_on_a_machine_with_too_few_gpus(folder):
+    (folder / "one_gpu.py").write_text(ONE_GPU)
+    tz.export(mlp, PARAMS, X, hardware="h100").save("cuda.jaxexport")
+    checked = tenzr("check", "cuda.jaxexport", "--plan", "tp.toml", "--import", "one_gpu.py")
+    assert checked.returncode == 0, checked.stderr
+    assert "8 virtual CPU devices: JAX has only 1 gpu device." in checked.stderr
+    tz.export(lambda x: jnp.linalg.qr(x).Q, X, hardware="h100").save("qr.jaxexport")
+    plan({"#0": []}).save("whole.toml")
+    refused = tenzr("run", "qr.jaxexport", "--plan", "whole.toml", "--import", "one_gpu.py")
+    assert refused.returncode == 2 and "CPU devices cannot run cusolver_" in refused.stderr

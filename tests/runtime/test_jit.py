@@ -227,6 +227,19 @@ def test_shardings_for_devices_that_are_not_here():
     assert whole.device_set == {jax.devices()[0]}
 
 
+def test_the_compiler_gets_its_options(tmp_path):
+    sharded = tz.jit(mlp, PLAN, compiler_options={"xla_dump_to": str(tmp_path)})
+    assert_close(sharded(*mlp_inputs()), mlp(*mlp_inputs()))
+    assert any(tmp_path.glob("*after_optimizations*"))
+
+
+def test_a_mesh_of_cpus_decides_the_platform_on_a_machine_with_a_gpu(monkeypatch):
+    monkeypatch.setattr("jax._src.export._export.default_export_platform", lambda: "cuda")
+    assert tz.jit(mlp, PLAN).program(*mlp_inputs()).to_exported().platforms == ("cuda",)
+    sharded = tz.jit(mlp, PLAN, jax_mesh((AxisType.Auto,) * 2))
+    assert_close(sharded(*mlp_inputs()), mlp(*mlp_inputs()))
+
+
 def test_refusals():
     def prints(x):
         jax.debug.print("{}", x.sum())
@@ -234,8 +247,10 @@ def test_refusals():
 
     with pytest.raises(tz.TenzrError, match="calls back into Python"):
         tz.jit(prints, plan({"x": ["data"]}))(X)
-    with pytest.raises(tz.TenzrError, match="does not take compiler_options"):
-        tz.jit(mlp, PLAN, compiler_options={"xla_cpu_enable_fast_math": True})
+    with pytest.raises(tz.TenzrError, match="does not take backend"):
+        tz.jit(mlp, PLAN, backend="cpu")
+    with pytest.raises(tz.TenzrError, match="Put the vmap inside"):
+        jax.vmap(tz.jit(jnp.sin, plan({"#0": ["data"]})))(X)
     with pytest.raises(tz.TenzrError, match="Expected a Plan"):
         tz.jit(mlp, "plan.toml")
     with pytest.raises(tz.TenzrError, match="closes over a value that"):
