@@ -10,7 +10,16 @@ from collections.abc import Iterable
 from tenzr_mlir.model.tensors import Slot
 from tenzr_mlir.opgraph.graph import DATA_FLOW_EDGE, RESHARD, OpGraph, Value
 
-_VIEWS = ("convert", "dynamic_slice", "reshape", "slice", "transpose", DATA_FLOW_EDGE, RESHARD)
+_VIEWS = (
+    "convert",
+    "dynamic_slice",
+    "pad",
+    "reshape",
+    "slice",
+    "transpose",
+    DATA_FLOW_EDGE,
+    RESHARD,
+)
 # For each op that replaces a part of a tensor or extends it, the operands that can be that tensor.
 _WRITES = {
     "concatenate": slice(None),
@@ -40,7 +49,9 @@ def _written_arguments(graph: OpGraph) -> set[Value]:
     written: set[Value] = set()
     for op in graph.ops:
         kind = op.kind.removeprefix("stablehlo.")
-        if kind in _VIEWS and op.operands[0] in viewed:
+        # A sliding window rolls its cache, which is a pad or joins two slices of it.
+        is_roll = kind == "concatenate" and len({viewed.get(each) for each in op.operands}) == 1
+        if (kind in _VIEWS or is_roll) and op.operands[0] in viewed:
             viewed[op.results[0]] = viewed[op.operands[0]]
         elif op.flops or not computed.isdisjoint(op.operands):
             computed.update(op.results)

@@ -12,6 +12,7 @@ WRITES = {
     "slice": lambda old, new: jax.lax.dynamic_update_slice(old, new, (3, 0)),
     "scatter": lambda old, new: old.at[jnp.array([3])].set(new),
     "mask": lambda old, new: jnp.where(jnp.arange(64)[:, None] == 3, new, old),
+    "roll": lambda old, new: jnp.roll(old, -1, 0).at[-1:].set(new),
     "append": lambda old, new: jnp.concatenate([old, new]),
 }
 

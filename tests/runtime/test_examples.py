@@ -36,3 +36,12 @@ def test_distilgpt2_writes_the_same_text():
     whole, sharded, share = distilgpt2.main()
     assert sharded == whole and whole.startswith(f"{distilgpt2.PROMPT} to ")
     assert 0.25 <= share < 0.26
+
+
+@pytest.mark.network
+def test_fine_tuning_under_the_planners_plan_has_the_unsharded_losses():
+    import finetune
+
+    _, share, whole, sharded = finetune.main(steps=2)
+    np.testing.assert_allclose(sharded, whole, rtol=1e-3)
+    assert whole[1] < whole[0] < 6 and share < 0.6
