@@ -4,7 +4,7 @@ Rates are one way and for one device. An `Efficiency` is fitted to published ste
 generation of chip. All else is a maker's figure or a published measurement of that one quantity.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _GIB = 2**30
 GPU_MEMORY_FRACTION = 0.75
@@ -76,6 +76,8 @@ class Chip(NamedTuple):
     efficiency: Efficiency
     tile: int = 128
     """The side of the squares that its matrix units multiply."""
+    f32_flops: float | None = None
+    """A GPU's rate in f32 without rounding to TF32. A TPU has no such unit."""
 
 
 NETWORK_LATENCY = 3e-5
@@ -96,10 +98,14 @@ def _usable(gpu: str) -> int:
     return int(DEVICE_MEMORY[gpu] * GPU_MEMORY_FRACTION)
 
 
-_A100 = Chip(312e12, _usable("a100"), 2039e9, 300e9, _NVLINK3, 8, 25e9, 32e9, _AMPERE)
-_H100 = Chip(989e12, _usable("h100"), 3350e9, 450e9, _NVLINK4, 8, 50e9, 64e9, _HOPPER)
-_B200 = Chip(2250e12, _usable("b200"), 7700e9, 900e9, _NVLINK5, 8, 50e9, 64e9, _BLACKWELL)
-_GB200 = Chip(2450e12, _usable("gb200"), 7900e9, 900e9, _NVLINK5, 72, 50e9, 225e9, _BLACKWELL)
+def _gpu(name: str, flops: float, f32_flops: float, *figures: Any) -> Chip:
+    return Chip(flops, _usable(name), *figures)._replace(f32_flops=f32_flops)
+
+
+_A100 = _gpu("a100", 312e12, 19.5e12, 2039e9, 300e9, _NVLINK3, 8, 25e9, 32e9, _AMPERE)
+_H100 = _gpu("h100", 989e12, 67e12, 3350e9, 450e9, _NVLINK4, 8, 50e9, 64e9, _HOPPER)
+_B200 = _gpu("b200", 2250e12, 74e12, 7700e9, 900e9, _NVLINK5, 8, 50e9, 64e9, _BLACKWELL)
+_GB200 = _gpu("gb200", 2450e12, 80e12, 7900e9, 900e9, _NVLINK5, 72, 50e9, 225e9, _BLACKWELL)
 _ICI_V5E, _ICI_V5P, _ICI_V6E = Torus(45e9, 2, 16), Torus(90e9, 3, 4), Torus(90e9, 2, 16)
 _ICI_7X = Torus(45e9, 3, 4)  # a chip is two devices, which share its links
 CHIPS = {
@@ -111,7 +117,7 @@ CHIPS = {
     "b300": _B200._replace(memory=_usable("b300"), network_bandwidth=100e9),
     "gb200": _GB200,
     "gb300": _GB200._replace(memory=_usable("gb300"), network_bandwidth=100e9),
-    "mi300x": Chip(1307e12, _usable("mi300x"), 5300e9, 448e9, _XGMI, 8, 50e9, 64e9, _HOPPER),
+    "mi300x": _gpu("mi300x", 1307e12, 163e12, 5300e9, 448e9, _XGMI, 8, 50e9, 64e9, _HOPPER),
     "tpu-v5e": Chip(197e12, int(15.75 * _GIB), 819e9, 200e9, _ICI_V5E, 256, 3.125e9, 16e9, _V5E),
     "tpu-v5p": Chip(459e12, int(95.74 * _GIB), 2765e9, 600e9, _ICI_V5P, 6144, 6.25e9, 16e9, _V5P),
     "tpu-v6e": Chip(

@@ -15,6 +15,7 @@ from tenzr_mlir.cost.compiler_model import CompilerModel
 from tenzr_mlir.cost.fusion import MAX_INPUTS
 from tenzr_mlir.cost.liveness import Collectives, Liveness
 from tenzr_mlir.cost.machine import Work
+from tenzr_mlir.cost.precision import Precision, precision_of
 from tenzr_mlir.factors.axes import all_axes, num_shards
 from tenzr_mlir.factors.op_strategy import OpStrategy, project
 from tenzr_mlir.factors.sharding_rule import ShardingRule, factors_in
@@ -40,6 +41,7 @@ class KernelShape(NamedTuple):
     """What it moves for each operand, and then for each result."""
     element_bytes: float
     is_product: bool
+    precision: Precision = Precision()
 
     def work_under(self, strategy: OpStrategy) -> Work:
         tensors = zip(self.nbytes, (*strategy.operands, *strategy.results), strict=True)
@@ -53,7 +55,7 @@ class KernelShape(NamedTuple):
             math.prod(-(-rule.factor_sizes[f] // num_shards(axes.get(f, ()))) for f in factors)
             for factors in (result - rhs, result - lhs, (lhs | rhs) - result)
         )
-        return Work(strategy.flops, nbytes, self.element_bytes, (*sides,))
+        return Work(strategy.flops, nbytes, self.element_bytes, (*sides,), self.precision)
 
 
 def kernels_of(graph: OpGraph, collectives: Collectives | None = None) -> dict[Op, KernelShape]:
@@ -72,8 +74,10 @@ def kernels_of(graph: OpGraph, collectives: Collectives | None = None) -> dict[O
             fused.update((each, dict(islice(reads.items(), MAX_INPUTS))) for each in op.results)
         elif op.rule and not (op.kind.endswith((DATA_FLOW_EDGE, ".constant")) or placement_of(op)):
             is_product = bool(op.flops) and op.kernel is None
-            width = max((each.element_bytes for each in op.operands[:2]), default=0)
-            kernels[op] = KernelShape(op.rule, _with_results(op, nbytes), width, is_product)
+            width, precision = precision_of(op)
+            kernels[op] = KernelShape(
+                op.rule, _with_results(op, nbytes), width, is_product, precision
+            )
     return kernels
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Set
 
 from tenzr_mlir.cost.machine import Work
+from tenzr_mlir.cost.precision import DEFAULT, HIGHEST, Precision
 from tenzr_mlir.cost.timeline import Done, Event, Launch, Repeat, Start
 from tenzr_mlir.opgraph.op_ids import parse_path
 from tenzr_mlir.sharding import Mesh
@@ -30,6 +31,7 @@ _NO_KERNEL = frozenset(
         "replica-id",
     ]
 )
+_ALGORITHM_BYTES = {"bf16": 2, "f16": 2, "tf32": 4, "f32": 4, "f64": 8}
 _READS_A_PART = ("slice", "dynamic-slice", "gather")
 _WRITES_A_PART = {"dynamic-update-slice": 1, "scatter": 2}  # with the position of the update
 
@@ -77,10 +79,23 @@ def _work(kernel: Instruction, module: HloModule, flops: int) -> Work:
     product = next((each for each in inner if each.opcode == "dot"), kernel)
     if not flops or STAND_IN in kernel.attributes or len(product.operands) < 2:
         return Work(flops, nbytes)
-    (dtype, _), (_, result) = product.operands[0].results[0], product.results[0]
+    result = product.results[0].shape
     columns = result[-1] if result else 1
     rows = math.prod(result) // (columns or 1)
-    return Work(flops, nbytes, mlir_type(dtype)[1], (rows, columns, flops // (2 * rows * columns)))
+    width, precision = _precision(product)
+    return Work(flops, nbytes, width, (rows, columns, flops // (2 * rows * columns)), precision)
+
+
+def _precision(product: Instruction) -> tuple[float, Precision]:
+    """A dot states it as an attribute, and a call to cuBLAS in its configuration."""
+    algorithm = product.find(r'(?i)algorithm(?:=|":"alg_)dot_(\w+)')
+    if algorithm and (element := algorithm.lower().partition("_")[0]) in _ALGORITHM_BYTES:
+        _, has_passes, passes = algorithm.lower().partition("_x")
+        level = DEFAULT if element == "tf32" else HIGHEST
+        return _ALGORITHM_BYTES[element], Precision(level, int(passes) if has_passes else 1)
+    dtype, width = mlir_type(product.operands[0].results[0].dtype)
+    is_highest = product.find(r"(?i)operand_precision\W+(?:\w+\W+)?(highest)") or "f64" in dtype
+    return width, Precision(HIGHEST if is_highest else DEFAULT)
 
 
 def _behind_bitcasts(instruction: Instruction) -> Instruction:

@@ -1,5 +1,7 @@
 """The physical model of time that presets have."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -90,6 +92,24 @@ def test_a_product_takes_its_flops_or_its_bytes():
     thin = tz.explain(export(jnp.dot, bf16(1, 2**15), bf16(2**15, 2**15)), hardware="h100")
     streaming = H100.memory_bandwidth * H100.efficiency.streaming
     assert thin.step_seconds == pytest.approx(2 * GIB / streaming, 0.01)
+
+
+PRECISIONS = {  # the Tflop/s of an H100 and of a TPU v5p
+    "default": (989 / 2, 459),
+    "high": (989 / 2, 459 / 3),
+    "highest": (67, 459 / 6),
+    "BF16_BF16_F32_X3": (989 / 3, 459 / 3),
+    "F32_F32_F32": (67, 459 / 6),
+}
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_the_precision_of_a_product_in_f32_decides_its_rate(precision):
+    dot, x = partial(jnp.dot, precision=precision), f32(8192, 8192)
+    for preset, peak in zip(("h100", "tpu-v5p"), PRECISIONS[precision], strict=True):
+        report = tz.explain(tz.export(dot, x, x, hardware=preset), hardware=preset)
+        achieved = peak * 1e12 * CHIPS[preset].efficiency.matmul
+        assert report.flops / report.step_seconds == pytest.approx(achieved, 0.01)
 
 
 def test_fused_ops_move_their_bytes_once_and_an_update_only_its_part():
