@@ -8,7 +8,7 @@ repeated call does little more in Python than JAX's own does in C++.
 import inspect
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
-from functools import partial, update_wrapper
+from functools import partial, update_wrapper, wraps
 from operator import attrgetter
 from types import MethodType
 from typing import Any
@@ -24,6 +24,13 @@ from tenzr_mlir.support.errors import TenzrError
 
 # An export does not record these, so they would be dropped without a word.
 _UNSUPPORTED_OPTIONS = ("backend", "device")
+_OUTER_OPTIONS = (
+    "compiler_options",
+    "donate_argnames",
+    "donate_argnums",
+    "static_argnames",
+    "static_argnums",
+)
 _flatten = jax.tree_util.default_registry.flatten
 _type_key = attrgetter("shape", "dtype", "weak_type")
 # The settings that change what a function traces to, and that programs switch while they run.
@@ -68,8 +75,8 @@ class ShardedFunction:
         self, function: Callable[..., Any], plan: Plan, mesh: Any, jit_options: dict[str, Any]
     ) -> None:
         update_wrapper(self, function, updated=())
-        self._compiler_options = jit_options.pop("compiler_options", None)
-        self._jitted = jax.jit(function, **jit_options)
+        self._options = jit_options
+        self._jitted = jax.jit(function, **jit_options | {"compiler_options": None})
         self._plan, self._mesh = plan, mesh
         self._static = _StaticArguments(
             function, jit_options.get("static_argnums"), jit_options.get("static_argnames")
@@ -95,6 +102,31 @@ class ShardedFunction:
             TenzrError: The function cannot be exported, or the plan does not fit it.
         """
         return self._find(shapes, keyword_shapes)[0]
+
+    def lower(self, *shapes: Any, **keyword_shapes: Any) -> jax.stages.Lowered:
+        """Lowers the sharded function ahead of time, as a jitted function's `lower` does.
+
+        Args:
+            *shapes: The function's arguments, as arrays or as `jax.ShapeDtypeStruct`s.
+            **keyword_shapes: Its keyword arguments, likewise.
+
+        Returns:
+            JAX's own object, whose `compile()` gives an executable and its `memory_analysis()`.
+
+        Raises:
+            TenzrError: The plan does not fit the function, or there are too few devices.
+        """
+        program = self.program(*shapes, **keyword_shapes)
+        outer = {name: each for name, each in self._options.items() if name in _OUTER_OPTIONS}
+        # The enclosing jit takes the compiler's options, which JAX refuses in a nested one.
+        inner = Program(replace(artifact_of(program), compiler_options=None))
+
+        @wraps(vars(self)["__wrapped__"])
+        def call(*args: Any, **kwargs: Any) -> Any:
+            leaves, _ = _flatten(self._static.split(args, kwargs)[1])
+            return dispatcher_of(inner).call_flat(leaves, self._mesh)
+
+        return jax.jit(call, **outer).lower(*shapes, **keyword_shapes)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -125,7 +157,7 @@ class ShardedFunction:
             retyped = partial(self._static.map_others, args, kwargs)
             exported = export_to_run(self._jitted, retyped, targets, self._mesh)
             artifact = artifact_of(shard(exported, self._plan))
-            artifact = replace(artifact, compiler_options=self._compiler_options)
+            artifact = replace(artifact, compiler_options=self._options.get("compiler_options"))
             program = self._programs[key] = Program(artifact)
         self._latest = call, program
         return program, leaves

@@ -139,6 +139,11 @@ class Runner:
         except TenzrError:
             raise
         except (ValueError, TypeError) as error:
+            if "forward-mode" in str(error):
+                raise TenzrError(
+                    "JAX differentiates an exported function only in reverse mode. Put jax.jvp or "
+                    "jax.jacfwd inside the function."
+                ) from error
             raise TenzrError(f"The inputs do not fit the program: {error}") from error
         except jax.errors.JaxRuntimeError as error:
             raise _cannot_run(error) from error

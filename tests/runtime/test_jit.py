@@ -227,6 +227,15 @@ def test_shardings_for_devices_that_are_not_here():
     assert whole.device_set == {jax.devices()[0]}
 
 
+def test_lowering_ahead_of_time():
+    sharded, inputs = tz.jit(step, STEP_PLAN, donate_argnums=0), mlp_inputs()
+    compiled = sharded.lower(*jax.eval_shape(mlp_inputs)).compile()
+    memory, stats = tz.explain(sharded.program(*inputs)).memory, compiled.memory_analysis()
+    assert stats.argument_size_in_bytes == memory.arguments
+    assert stats.alias_size_in_bytes == memory.aliased > 0
+    assert_close(compiled(*inputs), step(*inputs))
+
+
 def test_the_compiler_gets_its_options(tmp_path):
     sharded = tz.jit(mlp, PLAN, compiler_options={"xla_dump_to": str(tmp_path)})
     assert_close(sharded(*mlp_inputs()), mlp(*mlp_inputs()))
@@ -251,6 +260,8 @@ def test_refusals():
         tz.jit(mlp, PLAN, backend="cpu")
     with pytest.raises(tz.TenzrError, match="Put the vmap inside"):
         jax.vmap(tz.jit(jnp.sin, plan({"#0": ["data"]})))(X)
+    with pytest.raises(tz.TenzrError, match="only in reverse mode"):
+        jax.jvp(tz.jit(jnp.sin, plan({"#0": ["data"]})), (X,), (X,))
     with pytest.raises(tz.TenzrError, match="Expected a Plan"):
         tz.jit(mlp, "plan.toml")
     with pytest.raises(tz.TenzrError, match="closes over a value that"):
