@@ -76,7 +76,8 @@ class ShardedFunction:
     ) -> None:
         update_wrapper(self, function, updated=())
         self._options = jit_options
-        self._jitted = jax.jit(function, **jit_options | {"compiler_options": None})
+        of_the_trace: dict[str, Any] = {**jit_options, "compiler_options": None}
+        self._jitted = jax.jit(function, **of_the_trace)
         self._plan, self._mesh = plan, mesh
         self._static = _StaticArguments(
             function, jit_options.get("static_argnums"), jit_options.get("static_argnames")

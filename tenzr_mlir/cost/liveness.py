@@ -13,7 +13,9 @@ Three kinds of value take no temporary buffer of their own:
 - A value that becomes a result of the program, a loop's carry or a branch's result is made directly
   in that one's buffer, its *destination*.
 
-A collective ends all three, because it reads one buffer and writes another.
+A collective ends all three, because it reads one buffer and writes another. A kernel that reads
+other elements of a carry than the one that it writes, as a stencil does, has no destination either.
+XLA gives it a buffer of its own, and copies that over the carry.
 """
 
 from collections.abc import Iterable, Iterator, Set
@@ -22,7 +24,7 @@ from itertools import accumulate, islice
 from typing import NamedTuple
 
 from tenzr_mlir.cost.compiler_model import CPU, CompilerModel
-from tenzr_mlir.cost.fusion import MAX_INPUTS, is_elementwise, is_fused
+from tenzr_mlir.cost.fusion import MAX_INPUTS, is_elementwise, is_fused, is_loop_fusible
 from tenzr_mlir.ir.builders import CONSTRAINT
 from tenzr_mlir.model.call_graph import MANUAL
 from tenzr_mlir.opgraph.graph import (
@@ -42,6 +44,9 @@ VIEWS = frozenset((CONSTRAINT, RESHARD, MANUAL, "stablehlo.reshape"))
 """The ops that only give their operand's buffer another name."""
 # Like elementwise ops, these can write into an operand's buffer.
 _IN_PLACE = frozenset(("stablehlo.dynamic_update_slice", "stablehlo.scatter", "stablehlo.sort"))
+_MOVES_ELEMENTS = frozenset(
+    f"stablehlo.{name}" for name in ("concatenate", "pad", "reverse", "slice", "transpose")
+)
 
 
 class LiveRange(NamedTuple):
@@ -142,6 +147,27 @@ class Liveness:
         """Returns whether what the use gets is made directly in a carry's or a result's buffer."""
         return self._destination_through(use) is not None
 
+    def is_copy(self, op: Op) -> bool:
+        """Returns whether the op is a loop's back edge whose operand cannot be made in place."""
+        if op.kind != DATA_FLOW_EDGE or (carry := op.results[0]).producers[0] is op:
+            return False
+        made = op.operands[0]
+        while made is not carry and made.producers and self._is_view(made):
+            made = made.producers[0].operands[0]
+        kernels = (each for each in made.producers if each.loop is op.loop is not None)
+        pending = [(k, False) for k in kernels if is_loop_fusible(k) and k.kind not in _IN_PLACE]
+        seen = set(pending)
+        while pending:
+            reader, has_moved = pending.pop()
+            has_moved |= reader.kind in _MOVES_ELEMENTS
+            if has_moved and carry in reader.operands:
+                return True
+            fused = (v for v in reader.operands if v.producers and not self.is_written(v))
+            found = {(v.producers[0], has_moved) for v in fused if v is not carry} - seen
+            seen |= found
+            pending += found
+        return False
+
     def _start(self, value: Value) -> int:
         return self.time[value.producers[0]] + (value in self._collectives.on_results)
 
@@ -164,7 +190,7 @@ class Liveness:
         if self._is_view(target):
             destination = self._destinations.get(target)
             return None if destination is value else destination
-        if user.kind != DATA_FLOW_EDGE or target is value:
+        if user.kind != DATA_FLOW_EDGE or target is value or self.is_copy(user):
             return None
         # A loop overwrites its carry, so an initial value with other uses is copied.
         return target if target.producers[0] is not user or len(value.uses) == 1 else None

@@ -72,6 +72,8 @@ def kernels_of(graph: OpGraph, collectives: Collectives | None = None) -> dict[O
             nbytes.append(sum(reads.values()) - before)
         if not any(map(fusions.is_written, op.results)):
             fused.update((each, dict(islice(reads.items(), MAX_INPUTS))) for each in op.results)
+        elif op.rule and fusions.is_copy(op):
+            kernels[op] = KernelShape(op.rule, (op.results[0].nbytes,) * 2, 0, False)
         elif op.rule and not (op.kind.endswith((DATA_FLOW_EDGE, ".constant")) or placement_of(op)):
             is_product = bool(op.flops) and op.kernel is None
             width, precision = precision_of(op)

@@ -50,6 +50,8 @@ def read_schedule(module: HloModule, mesh: Mesh, dots: Set[int]) -> list[Event]:
                 yield from (Repeat(trips, [*events(name)]) for name in module.callees(each))
             elif each.opcode.endswith("-done") and each.opcode not in _NO_KERNEL:
                 yield Done(each.operands[0])
+            elif kind == "async" and not count_collectives(alone(each), mesh):
+                yield from (event for name in module.callees(each) for event in events(name))
             elif kind in (*KINDS, "async"):
                 found = count_collectives(alone(each), mesh)
                 as_run = [(c.collective._replace(scattered_into=1), c.element_bytes) for c in found]
@@ -67,7 +69,10 @@ def _work(kernel: Instruction, module: HloModule, flops: int) -> Work:
     is_library_call = kernel.opcode == "custom-call"
     # A library's last result is its workspace.
     results = kernel.results[: -1 if is_library_call and len(kernel.results) > 1 else None]
-    nbytes = sum(_nbytes(each) for each in kernel.operands) + _nbytes(kernel, len(results))
+    # The result of an asynchronous kernel's start lists its operands again.
+    is_start = kernel.opcode.endswith("-start") and kernel.users
+    written = _nbytes(kernel.users[0]) if is_start else _nbytes(kernel, len(results))
+    nbytes = sum(_nbytes(each) for each in kernel.operands) + written
     for each in inner or [kernel]:
         source = _behind_bitcasts(each.operands[0]) if each.operands else None
         if source is None or (inner and (source.opcode != "parameter" or len(source.users) > 1)):

@@ -196,6 +196,19 @@ STENCILS = {
 
 
 @pytest.mark.parametrize("name", STENCILS)
+def test_a_stencil_in_a_loop_cannot_overwrite_its_grid(name):
+    def looped(update):
+        step = export(
+            lambda x: jax.lax.fori_loop(0, 10, lambda _, x: update(x), x), f32(8192, 8192)
+        )
+        return tz.explain(step, hardware="h100")
+
+    stencil, in_place = looped(STENCILS[name]), looped(jnp.tanh)
+    assert stencil.step_seconds == pytest.approx(2 * in_place.step_seconds, 0.01)
+    assert stencil.memory.peak == pytest.approx(in_place.memory.peak + GIB / 4, 0.01)
+
+
+@pytest.mark.parametrize("name", STENCILS)
 def test_the_planner_splits_a_stencil(name):
     x = normal(256, 256)
     source, slow_memory = (

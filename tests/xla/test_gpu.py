@@ -52,6 +52,16 @@ def test_the_figures_are_those_of_a_stock_compile(name):
     assert estimate.memory.peak == pytest.approx(truth.peak, rel=0.25)
 
 
+def test_the_replay_knows_each_products_precision():
+    def products(x):
+        kinds = ("default", "highest", "BF16_BF16_F32_X3")
+        return [jnp.dot(x[n], x[n], precision=kind) for n, kind in enumerate(kinds)]
+
+    source = for_cuda(products, [f32(4096, 4096)] * 3)
+    estimate = tz.explain(source, hardware="h100")
+    assert compiled(source).step_seconds == pytest.approx(estimate.step_seconds, 0.1)
+
+
 def test_combined_collectives_keep_their_scopes_lines_and_rules(tmp_path):
     def gradient(params, x):
         return jax.grad(lambda params: mlp(params, x).sum())(params)

@@ -7,6 +7,7 @@ from tenzr_mlir.xla import compilation
 from tenzr_mlir.xla.hlo_collectives import count_collectives
 from tenzr_mlir.xla.hlo_flops import count_flops
 from tenzr_mlir.xla.hlo_parser import parse_hlo
+from tenzr_mlir.xla.hlo_schedule import read_schedule
 
 
 def counted(instruction):
@@ -21,6 +22,24 @@ ENTRY %main (x: f32[4,8]) -> f32[4,8] {{
   ROOT %loop = f32[4,8] while(%angle), body=%body, backend_config={{"known_trip_count":{{"n":"3"}}}}
 }}""")
     return count_flops(module), count_collectives(module, XYZ, module)
+
+
+@pytest.mark.parametrize("kind", ["fusion", "async"])
+def test_an_asynchronous_slice_moves_only_its_part(kind):
+    module = parse_hlo(f"""HloModule m
+%part (p: f32[32,8], i: s32[]) -> f32[1,8] {{
+  %p = f32[32,8] parameter(0)
+  %i = s32[] parameter(1)
+  ROOT %row = f32[1,8] dynamic-slice(%p, %i, %i), dynamic_slice_sizes={{1,8}}
+}}
+ENTRY %main (x: f32[32,8], n: s32[]) -> f32[1,8] {{
+  %x = f32[32,8] parameter(0)
+  %n = s32[] parameter(1)
+  %start = ((f32[32,8], s32[]), f32[1,8], u32[]) {kind}-start(%x, %n), calls=%part
+  ROOT %done = f32[1,8] {kind}-done(%start)
+}}""")
+    launch, _ = read_schedule(module, XYZ, set())
+    assert launch.work.nbytes == pytest.approx(2 * 32, abs=8)  # the rest are the indices
 
 
 def test_a_dot_counts_on_every_trip():
