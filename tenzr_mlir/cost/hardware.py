@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
+from difflib import get_close_matches
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -105,10 +106,13 @@ class Hardware:
         """
         lower = str(name).lower()
         if (known := PRESETS.get(_OTHER_NAMES.get(lower, lower))) is None:
-            # The nearest name would often be another chip's, so all are listed.
+            # The nearest name is often another chip's, so all are listed too.
+            nearest = "".join(
+                f" Did you mean {quote(n)}?" for n in get_close_matches(lower, PRESETS, 1)
+            )
             raise TenzrError(
-                f"There is no preset {quote(name)}. The presets are {', '.join(PRESETS)}. The name "
-                "of a cluster's file ends in .toml."
+                f"There is no preset {quote(name)}.{nearest} The presets are {', '.join(PRESETS)}. "
+                "The name of a cluster's file ends in .toml."
             )
         for key in (each for each in changes if each not in _FIGURES):
             raise TenzrError(f"A preset has no {quote(key)}. {suggest(key, _FIGURES)}")
