@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Set
 
 from tenzr_mlir.cost.machine import Work
+from tenzr_mlir.cost.precision import DEFAULT, HIGHEST, Precision
 from tenzr_mlir.cost.timeline import Done, Event, Launch, Repeat, Start
 from tenzr_mlir.opgraph.op_ids import parse_path
 from tenzr_mlir.sharding import Mesh
@@ -30,6 +31,7 @@ _NO_KERNEL = frozenset(
         "replica-id",
     ]
 )
+_ALGORITHM_BYTES = {"bf16": 2, "f16": 2, "tf32": 4, "f32": 4, "f64": 8}
 _READS_A_PART = ("slice", "dynamic-slice", "gather")
 _WRITES_A_PART = {"dynamic-update-slice": 1, "scatter": 2}  # with the position of the update
 
@@ -48,6 +50,8 @@ def read_schedule(module: HloModule, mesh: Mesh, dots: Set[int]) -> list[Event]:
                 yield from (Repeat(trips, [*events(name)]) for name in module.callees(each))
             elif each.opcode.endswith("-done") and each.opcode not in _NO_KERNEL:
                 yield Done(each.operands[0])
+            elif kind == "async" and not count_collectives(alone(each), mesh):
+                yield from (event for name in module.callees(each) for event in events(name))
             elif kind in (*KINDS, "async"):
                 found = count_collectives(alone(each), mesh)
                 as_run = [(c.collective._replace(scattered_into=1), c.element_bytes) for c in found]
@@ -63,11 +67,12 @@ def read_schedule(module: HloModule, mesh: Mesh, dots: Set[int]) -> list[Event]:
 def _work(kernel: Instruction, module: HloModule, flops: int) -> Work:
     inner = [each for name in module.callees(kernel) for each in module.computations[name]]
     is_library_call = kernel.opcode == "custom-call"
-    # The type of an asynchronous kernel repeats its operands, so its `done` says what it writes.
-    output = next((each for each in kernel.users if each.opcode == "fusion-done"), kernel)
     # A library's last result is its workspace.
-    results = output.results[: -1 if is_library_call and len(output.results) > 1 else None]
-    nbytes = sum(_nbytes(each) for each in kernel.operands) + _nbytes(output, len(results))
+    results = kernel.results[: -1 if is_library_call and len(kernel.results) > 1 else None]
+    # The result of an asynchronous kernel's start lists its operands again.
+    is_start = kernel.opcode.endswith("-start") and kernel.users
+    written = _nbytes(kernel.users[0]) if is_start else _nbytes(kernel, len(results))
+    nbytes = sum(_nbytes(each) for each in kernel.operands) + written
     for each in inner or [kernel]:
         source = _behind_bitcasts(each.operands[0]) if each.operands else None
         if source is None or (inner and (source.opcode != "parameter" or len(source.users) > 1)):
@@ -79,10 +84,23 @@ def _work(kernel: Instruction, module: HloModule, flops: int) -> Work:
     product = next((each for each in inner if each.opcode == "dot"), kernel)
     if not flops or STAND_IN in kernel.attributes or len(product.operands) < 2:
         return Work(flops, nbytes)
-    (dtype, _), (_, result) = product.operands[0].results[0], product.results[0]
+    result = product.results[0].shape
     columns = result[-1] if result else 1
     rows = math.prod(result) // (columns or 1)
-    return Work(flops, nbytes, mlir_type(dtype)[1], (rows, columns, flops // (2 * rows * columns)))
+    width, precision = _precision(product)
+    return Work(flops, nbytes, width, (rows, columns, flops // (2 * rows * columns)), precision)
+
+
+def _precision(product: Instruction) -> tuple[float, Precision]:
+    """A dot states it as an attribute, and a call to cuBLAS in its configuration."""
+    algorithm = product.find(r'(?i)algorithm(?:=|":"alg_)dot_(\w+)')
+    if algorithm and (element := algorithm.lower().partition("_")[0]) in _ALGORITHM_BYTES:
+        _, has_passes, passes = algorithm.lower().partition("_x")
+        level = DEFAULT if element == "tf32" else HIGHEST
+        return _ALGORITHM_BYTES[element], Precision(level, int(passes) if has_passes else 1)
+    dtype, width = mlir_type(product.operands[0].results[0].dtype)
+    is_highest = product.find(r"(?i)operand_precision\W+(?:\w+\W+)?(highest)") or "f64" in dtype
+    return width, Precision(HIGHEST if is_highest else DEFAULT)
 
 
 def _behind_bitcasts(instruction: Instruction) -> Instruction:

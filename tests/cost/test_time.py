@@ -1,5 +1,7 @@
 """The physical model of time that presets have."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -56,6 +58,27 @@ def test_given_rates_replace_the_achieved_ones_for_their_axes_only():
     assert cluster.kernel_seconds(Work(10**12, sides=(1, 1, 1))) == pytest.approx(1, 1e-3)
 
 
+def test_a_given_rate_replaces_the_achieved_one_even_if_it_is_the_nominal_one(tmp_path):
+    nominal = {"flops": H100.flops, "bandwidth": H100.bandwidth, "latency": 0}
+    cluster = machine("h100", {"a": 4, "b": 8}, **nominal)
+    assert rate(cluster, "a") == rate(cluster, "b") == 450
+    assert cluster.latency_of(CollectiveOp("all-gather", frozenset("a"), 4, (8,))) == 0
+    by_axis = machine("h100", {"a": 4, "b": 8}, bandwidth={"a": 7e9, "*": H100.bandwidth})
+    assert (rate(by_axis, "a"), rate(by_axis, "b")) == (7, 450)
+    product = export(jnp.dot, bf16(8192, 8192), bf16(8192, 8192))
+    report = tz.explain(product, hardware=tz.Hardware.preset("h100", flops=H100.flops))
+    assert report.share_of_peak_flops == pytest.approx(1, 0.01)
+    assert "for h100 of 989 Tflop/s, up to 8" in str(report)
+    report.save(tmp_path / "report.json")
+    assert tz.Report.load(tmp_path / "report.json") == report
+
+
+def test_the_slowest_group_decides_where_groups_do_not_line_up_with_nodes():
+    assert rate(machine("gb200", {"a": 9, "b": 8}), "b") == 720
+    # The fifth group has eight GPUs in each of two racks.
+    assert rate(machine("gb200", {"a": 8, "b": 16}), "b") == round(8 * 45 * (15 / 16) / (1 / 2))
+
+
 def test_only_the_communication_that_outlasts_other_work_is_exposed():
     flat = Machine(tz.Hardware(flops=1, bandwidth=1), tz.Mesh([2], ["x"]))
     five = [(CollectiveOp("all-gather", frozenset("x"), 2, (10,)), 1)]
@@ -69,6 +92,24 @@ def test_a_product_takes_its_flops_or_its_bytes():
     thin = tz.explain(export(jnp.dot, bf16(1, 2**15), bf16(2**15, 2**15)), hardware="h100")
     streaming = H100.memory_bandwidth * H100.efficiency.streaming
     assert thin.step_seconds == pytest.approx(2 * GIB / streaming, 0.01)
+
+
+PRECISIONS = {  # the Tflop/s of an H100 and of a TPU v5p
+    "default": (989 / 2, 459),
+    "high": (989 / 2, 459 / 3),
+    "highest": (67, 459 / 6),
+    "BF16_BF16_F32_X3": (989 / 3, 459 / 3),
+    "F32_F32_F32": (67, 459 / 6),
+}
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_the_precision_of_a_product_in_f32_decides_its_rate(precision):
+    dot, x = partial(jnp.dot, precision=precision), f32(8192, 8192)
+    for preset, peak in zip(("h100", "tpu-v5p"), PRECISIONS[precision], strict=True):
+        report = tz.explain(tz.export(dot, x, x, hardware=preset), hardware=preset)
+        achieved = peak * 1e12 * CHIPS[preset].efficiency.matmul
+        assert report.flops / report.step_seconds == pytest.approx(achieved, 0.01)
 
 
 def test_fused_ops_move_their_bytes_once_and_an_update_only_its_part():
@@ -124,10 +165,23 @@ def test_a_cluster_is_a_file_that_starts_from_a_preset(tmp_path):
     wanted = tz.Hardware.preset("h100", network_bandwidth=12.5e9, memory=70 * 10**9)
     assert tz.explain(export(jnp.tanh, f32(8)), hardware=str(file)).hardware == wanted
     assert rate(Machine(wanted, tz.Mesh([2, 8], ["a", "b"])), "a") == 11
+    file.write_text(
+        'preset = "A100-80GB"\nnetwork_bandwidth = "100 Gb/s"\nlatency = "2ms"\n'
+        'bandwidth = { a = "7GB/s" }'
+    )
+    figures = {"network_bandwidth": 12.5e9, "latency": 2e-3, "bandwidth": {"a": 7e9}}
+    assert tz.Hardware.load(file) == tz.Hardware.preset("a100", **figures)
     for text, message in {
         'preset = "h100"\nnode_sise = 4': 'Did you mean "node_size"',
         "node_size = 4": "starts from a preset",
         'preset = "h100"\nnode_size = 0': "more than 0",
+        'preset = "h100"\nnode_size = 4.5': "whole number",
+        'preset = "h100"\nnetwork_bandwidth = 400': "only 400 bytes a second",
+        'preset = "h100"\nnetwork_bandwidth = "400gb/s"': 'such as "50GB/s"',
+        'preset = "h100"\nmemory = 80': "only 80 bytes",
+        'preset = "h100"\nflops = 989': "only 989 flops",
+        'preset = "h100"\nlatency = 10': "10 seconds",
+        'preset = "tpu-v4"': "The presets are a100-40gb, .*tpu7x",
         "preset: h100": "is not TOML",
     }.items():
         file.write_text(text)
@@ -139,6 +193,19 @@ STENCILS = {
     "rolled": lambda x: sum(jnp.roll(x, step, axis) for step in (1, -1) for axis in (0, 1)),
     "padded": lambda x: (p := jnp.pad(x, 1))[2:, 1:-1] + p[:-2, 1:-1] + p[1:-1, 2:] + p[1:-1, :-2],
 }
+
+
+@pytest.mark.parametrize("name", STENCILS)
+def test_a_stencil_in_a_loop_cannot_overwrite_its_grid(name):
+    def looped(update):
+        step = export(
+            lambda x: jax.lax.fori_loop(0, 10, lambda _, x: update(x), x), f32(8192, 8192)
+        )
+        return tz.explain(step, hardware="h100")
+
+    stencil, in_place = looped(STENCILS[name]), looped(jnp.tanh)
+    assert stencil.step_seconds == pytest.approx(2 * in_place.step_seconds, 0.01)
+    assert stencil.memory.peak == pytest.approx(in_place.memory.peak + GIB / 4, 0.01)
 
 
 @pytest.mark.parametrize("name", STENCILS)
