@@ -13,7 +13,7 @@ from tenzr_mlir.kernels.kernel import Handling
 from tenzr_mlir.opgraph.graph import Op, Value
 from tenzr_mlir.opgraph.specialize import Specialization
 from tenzr_mlir.plan.plan import Plan
-from tenzr_mlir.planner.data_arguments import with_data_as_used
+from tenzr_mlir.planner.data_arguments import usual_axes, with_data_as_used
 from tenzr_mlir.planner.dimensions import Dimensions
 from tenzr_mlir.planner.emit.plan_writer import PlanWriter
 from tenzr_mlir.planner.emit.sketch import Sketch
@@ -51,6 +51,13 @@ class MeshPlanner:
     def solution(self, choices: Choices) -> Solution:
         as_used = with_data_as_used(self.problem, self.dimensions, choices)
         return Solution(self.problem, self.dimensions, self.writer, as_used)
+
+    def axes_off_the_batch(self, choices: Choices) -> tuple[str, ...]:
+        """Returns the axes that the choices put elsewhere. Without a batch there are none."""
+        if (batch := self.dimensions.batch) is None:
+            return ()
+        on_batch = axis_names(usual_axes(self.problem, self.dimensions, choices).get(batch, ()))
+        return tuple(name for name in self.mesh.axis_names if name not in on_batch)
 
     def describe(self) -> str:
         ops, classes = len(self.problem.graph.ops), len(self.problem.classes)

@@ -3,8 +3,8 @@
 A score takes as long as `explain`, so not every plan gets one:
 
 1. The simple plans that split the batch over all devices always do.
-2. Those with a model axis do if the solver itself leaves an axis off the batch. What that axis
-   splits is settled first, under FSDP, and then what the data axes split.
+2. Those with a model axis do if the solver itself leaves an axis off the batch. Their mesh, what
+   that axis splits, and what the data axes split are settled one after another.
 3. The solver's choices do in their short form. Finding all their constraints takes ten scores more,
    so that is done only if the solver promises a gain, and in a large model a large one.
 4. A plan that is over the memory limit, but faster than those within, does in as few microbatches
@@ -15,15 +15,13 @@ holds the solver back, `memory_limit` searches on.
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from functools import cache
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, reduce
 from itertools import product
 from typing import NamedTuple, Protocol
 
-from tenzr_mlir.factors.axes import axis_names
 from tenzr_mlir.model.types import describe_bytes
 from tenzr_mlir.plan.plan import Plan, revised
-from tenzr_mlir.planner.data_arguments import usual_axes
 from tenzr_mlir.planner.emit.sketch import Sketch
 from tenzr_mlir.planner.memory_limit import meet_memory_limit
 from tenzr_mlir.planner.mesh_planner import MeshPlanner
@@ -36,6 +34,7 @@ from tenzr_mlir.support.errors import TenzrError
 SEARCHED, SEARCHED_SHORT = "searched", "searched, short"
 # A later mesh, which has more axes, is taken only if it is faster by this factor.
 _CLEARLY_FASTER = 1.005
+_CLOSE = 1.2  # a mesh gets simple plans if the solver's time there is within this of its best
 _SMALL_OPS, _LARGE_OPS = 500, 5_000
 # A plan is still worth a compile if the estimate puts it at so many times the limit.
 _ESTIMATE_SLACK = 1.1
@@ -65,6 +64,13 @@ class Selected(NamedTuple):
     over_limit: set[Plan]
 
 
+class _Solved(NamedTuple):
+    planner: MeshPlanner
+    choices: Choices
+    seconds: float
+    """What the solver promises."""
+
+
 class Selection:
     def __init__(
         self,
@@ -85,11 +91,10 @@ class Selection:
         self._counted: dict[Plan, Footprint] = {}
 
     def with_constraints(self) -> Selected:
-        planner, choices = self._solve()
+        planner, choices, _ = (solved := self._solve())[0]
         self._progress("Scoring the simple plans.")
         self._add_batch_splits()
-        if model_axes := self._axes_off_the_batch(planner, choices):
-            self._add_hybrids(planner, model_axes)
+        self._add_hybrids(solved)
         solution, limit = planner.solution(choices), self._limit
         self._add(self._scored(SEARCHED_SHORT, planner, solution.short))
         searched = cache(lambda each: self._searched(planner, each))
@@ -112,7 +117,7 @@ class Selection:
 
     def without_constraints(self) -> Selected:
         """Propagation then decides all else, and no cost of the solver's foresees how it will."""
-        planner, choices = self._solve()
+        planner, choices, _ = self._solve()[0]
         self._progress("Scoring the simple plans.")
         for own, plan in self._all_simple_plans():
             if sketch := sketch_of(plan, own.problem, own.dimensions):
@@ -120,39 +125,52 @@ class Selection:
         self._add(self._scored(SEARCHED, planner, planner.solution(choices).short.arguments_only()))
         return self._settle()
 
-    def _solve(self) -> tuple[MeshPlanner, Choices]:
-        def solved(planner: MeshPlanner) -> tuple[float, MeshPlanner, Choices]:
+    def _solve(self) -> list[_Solved]:
+        """Returns the solver's answer on each mesh, with the best one first."""
+        solved = []
+        for planner in self._planners:
             search, limit = planner.search, self._limit
             self._progress(planner.describe())
             choices = search.fastest if limit is None else search.within(limit)
-            return search.cost(choices, limit), planner, choices
+            solved.append(_Solved(planner, choices, search.cost(choices)))
+        best = reduce(self._better, solved)
+        return [best, *(each for each in solved if each is not best)]
 
-        best, *others = map(solved, self._planners)
-        for other in others:
-            best = other if other[0] * _CLEARLY_FASTER < best[0] else best
-        return best[1:]
+    def _better(self, first: _Solved, later: _Solved) -> _Solved:
+        costs = [each.planner.search.cost(each.choices, self._limit) for each in (first, later)]
+        return later if costs[1] * _CLEARLY_FASTER < costs[0] else first
 
     def _add_batch_splits(self) -> None:
         planner = self._planners[0]
         for state in _STATES:
             self._add_simple(planner, SimplePlan(tuple(planner.mesh.axis_names), state))
 
-    def _axes_off_the_batch(self, planner: MeshPlanner, choices: Choices) -> tuple[str, ...]:
-        dimensions = planner.dimensions
-        if dimensions.batch is None:
-            return ()
-        usual = usual_axes(planner.problem, dimensions, choices)
-        on_batch = axis_names(usual.get(dimensions.batch, ()))
-        return tuple(name for name in planner.mesh.axis_names if name not in on_batch)
+    def _add_hybrids(self, solved: list[_Solved]) -> None:
+        """Settles the mesh, then what its model axes split, and then what its data axes split."""
+        seconds: dict[tuple[MeshPlanner, SimplePlan], float] = {}
 
-    def _add_hybrids(self, planner: MeshPlanner, model_axes: tuple[str, ...]) -> None:
-        data_axes = tuple(name for name in planner.mesh.axis_names if name not in model_axes)
-        plans = [SimplePlan(data_axes, State.FSDP, model_axes, split) for split in Split]
-        seconds = {
-            plan: each.seconds for plan in plans if (each := self._add_simple(planner, plan))
-        }
-        for state in _STATES if seconds else ():
-            self._add_simple(planner, min(seconds, key=seconds.__getitem__)._replace(state=state))
+        def score(planner: MeshPlanner, plan: SimplePlan) -> None:
+            sketch = sketch_of(plan, planner.problem, planner.dimensions)
+            if sketch and not self._is_over(_argument_bytes(planner, sketch)):
+                candidate = self._add(self._scored(plan.name, planner, sketch, is_simple=True))
+                seconds[planner, plan] = candidate.seconds
+
+        def settled() -> Iterator[tuple[MeshPlanner, SimplePlan]]:
+            yield from sorted(seconds, key=seconds.__getitem__)[:1]
+
+        fastest = min((each.seconds for each in self._may_fit()), default=math.inf)
+        for planner, choices, promised in solved:
+            model_axes = planner.axes_off_the_batch(choices)
+            data_axes = tuple(name for name in planner.mesh.axis_names if name not in model_axes)
+            # The solver's best mesh need not be the best for a simple plan.
+            is_close = promised < min(solved[0].seconds * _CLOSE, fastest)
+            if model_axes and (planner is solved[0].planner or is_close):
+                score(planner, SimplePlan(data_axes, State.FSDP, model_axes, Split.TENSOR))
+                score(planner, SimplePlan(data_axes, State.FSDP, model_axes, Split.SEQUENCE))
+        for planner, plan in settled():
+            score(planner, plan._replace(split=Split.TENSOR_AND_SEQUENCE))
+        for (planner, plan), state in product(settled(), _STATES):
+            score(planner, plan._replace(state=state))
 
     def _all_simple_plans(self) -> Iterable[tuple[MeshPlanner, SimplePlan]]:
         """Of several meshes, the first has a single axis, and the others a model axis last."""
@@ -293,3 +311,8 @@ class Selection:
 
     def _is_over(self, peak: float) -> bool:
         return self._limit is not None and peak > self._limit
+
+
+def _argument_bytes(planner: MeshPlanner, sketch: Sketch) -> int:
+    arguments = planner.problem.graph.arguments
+    return sum(each.local_bytes(sketch.signature.get(each)) for each in arguments)
