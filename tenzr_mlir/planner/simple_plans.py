@@ -97,9 +97,34 @@ class _Sketcher:
             made = {}
         constraints: Constraints = {value: (sharding,) for value, sharding in made.items()}
         comments = dict.fromkeys(constraints, "Activations stay so, however weights are split.")
-        for site, chain, comment in self._dispatches():
+        for site, chain, comment in (*self._gathers(), *self._dispatches()):
             constraints[site], comments[site] = chain, comment
         return Sketch(signature, constraints, comments)
+
+    def _gathers(self) -> Iterator[tuple[ConstraintSite, tuple[Sharding, ...], str]]:
+        """Yields the sites where a stream that is split by sequence enters a layer's features.
+
+        Left to gather it inside each product, XLA also gathers the weights once for each.
+        """
+        dimensions = self._dimensions
+        for op in (
+            dimensions.weight_products if self._features and self._sequence is not None else ()
+        ):
+            if (
+                op.flops
+                and op.phase == "forward"
+                and self._features & {*dimensions.of(op.results[0])}
+            ):
+                for use in (Use(op, n) for n in range(len(op.operands))):
+                    logical = dimensions.of(use.value)
+                    if dimensions.batch in logical and self._features.isdisjoint(logical):
+                        split = self._of_activation(use.value)
+                        whole = tuple(() if axes == self._model else axes for axes in split)
+                        yield (
+                            use,
+                            (whole,),
+                            "The sequence is gathered once, for all these products.",
+                        )
 
     def _dispatches(self) -> Iterator[tuple[ConstraintSite, tuple[Sharding, ...], str]]:
         """Yields the sites where products without a weight hand tokens to experts, or take them."""

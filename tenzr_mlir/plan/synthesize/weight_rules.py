@@ -7,7 +7,8 @@ If every product that reads a weight wants the spec ["x"], in both phases, that 
 Each rule is as broad as it can be without matching a value that wants something else.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import product
 from typing import Any, NamedTuple
 
 from tenzr_mlir.model.model import Model
@@ -20,10 +21,11 @@ from tenzr_mlir.support.grouping import grouped
 
 
 class _Reader(NamedTuple):
-    """A result of an op that reads an argument."""
+    """A result or an operand of an op that reads an argument."""
 
     place: Place
     op: str
+    operand: int | None
     phase: str
     path: str
     number: int
@@ -32,33 +34,38 @@ class _Reader(NamedTuple):
 
 def weight_rules(model: Model, wanted: Mapping[Place, Wanted]) -> tuple[list[Rule], set[Place]]:
     """Returns rules for those of the wanted places that can be named so, and those places."""
-    readers = list(_readers(model, wanted))
+    rules, named = [], set[Place]()
+    for readers in grouped(_readers(model, wanted), lambda each: each.operand).values():
+        for alike in grouped(_nameable(readers), lambda each: wanted[each.place].specs).values():
+            for rule, own in _rules(alike, readers):
+                rules.append(rule)
+                named.update(each.place for each in own)
+    return rules, named
+
+
+def _nameable(readers: list[_Reader]) -> Iterable[_Reader]:
+    """Returns each wanted place with an argument whose other readers all want the same."""
     by_argument = grouped(readers, lambda each: (each.op, each.phase, each.path))
     nameable: dict[Place, _Reader] = {}
     for each in readers:
         peers = by_argument[each.op, each.phase, each.path]
         if each.wanted and all(_wants_alike(peer, each) for peer in peers):
             nameable.setdefault(each.place, each)
-    rules, named = [], set[Place]()
-    for alike in grouped(nameable.values(), lambda each: wanted[each.place].specs).values():
-        for rule, own in _rules(alike, readers):
-            rules.append(rule)
-            named.update(each.place for each in own)
-    return rules, named
+    return nameable.values()
 
 
 def _readers(model: Model, wanted: Mapping[Place, Wanted]) -> Iterator[_Reader]:
     """Yields them for every op of a wanted kind, with each op's largest argument first."""
-    ops = {(place.calls, place.op) for place in wanted if not place.is_operand}
+    ops, sides = {(each.calls, each.op) for each in wanted}, {each.is_operand for each in wanted}
     sites = list(model.sites()) if ops else []
     kinds = {site.node.kind for site in sites if (site.frame.path, site.node.index) in ops}
     for site in (each for each in sites if each.node.kind in kinds):
         op, phase = short_op(site.node.kind), site.stack.stage.phase
-        for slot in sorted(model.arguments_read(site), key=lambda each: -(each.type.nbytes or 0)):
-            for value in candidates(model, site, is_operand=False):
-                yield _Reader(
-                    value.place, op, phase, slot.path, slot.number, wanted.get(value.place)
-                )
+        slots = sorted(model.arguments_read(site), key=lambda each: -(each.type.nbytes or 0))
+        for slot, is_operand in product(slots, sorted(sides)):
+            for place in (each.place for each in candidates(model, site, is_operand)):
+                operand = place.position if is_operand else None
+                yield _Reader(place, op, operand, phase, slot.path, slot.number, wanted.get(place))
 
 
 def _wants_alike(reader: _Reader, other: _Reader) -> bool:
@@ -77,6 +84,7 @@ def _rules(alike: list[_Reader], readers: list[_Reader]) -> Iterator[tuple[Rule,
     exact = (text for text in patterns if not any(pattern(text).matches(*e) for e in others))
     if (consumes := next(exact, None)) and (wanted := alike[0].wanted):
         options: dict[str, Any] = dict(zip(("spec", "then"), wanted.specs, strict=False))
+        options["operand"] = alike[0].operand
         op, phase = _any_of(list(map(escape, ops))), "any" if len(phases) > 1 else alike[0].phase
         yield Rule(op=op, consumes=consumes, phase=phase, comment=wanted.comment, **options), alike
     elif len(parts := phases if len(phases) > 1 else ops) > 1:
