@@ -88,7 +88,11 @@ class _Sketcher:
         signature = self._signature()
         moments = (signature.get(each, ()) for each in self._dimensions.state - {*self._weights})
         applies = {
-            State.EXPERTS: bool(self._experts),
+            State.EXPERTS: any(
+                axes and each in self._experts
+                for value, own in made.items()
+                for each, axes in zip(self._dimensions.of(value), own, strict=True)
+            ),
             State.ZERO: any(map(all_axes, moments)),
         }.get(self._plan.state, True)
         if used != {*self._data, *self._model} or not applies:
