@@ -61,9 +61,14 @@ def _bytes(kernel, operands, inside):
 
     # The type of an asynchronous fusion has its operands already.
     total = size(kernel) + (0 if kernel.op == "fusion-start" else sum(map(size, operands)))
+    unread = {}
     for each, inputs in inside:
+        if each.op == "slice" and each.is_root:  # whatever is fused before it computes only that
+            return 2 * size(each)
         if each.op in ("slice", "dynamic-slice", "gather") and inputs[0].op in _FREE:
-            total -= size(inputs[0]) - size(each)
+            unread[inputs[0].name] = max(
+                unread.get(inputs[0].name, size(inputs[0])) - size(each), 0
+            )
         elif each.op == "dynamic-update-slice":
             total -= 2 * size(each) - size(inputs[1])
-    return max(total, 0)
+    return max(total - sum(unread.values()), 0)

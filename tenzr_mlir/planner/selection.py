@@ -32,8 +32,6 @@ from tenzr_mlir.planner.simple_plans import SimplePlan, Split, State, sketch_of
 from tenzr_mlir.support.errors import TenzrError
 
 SEARCHED, SEARCHED_SHORT = "searched", "searched, short"
-# A later mesh, which has more axes, is taken only if it is faster by this factor.
-_CLEARLY_FASTER = 1.005
 _CLOSE = 1.2  # a mesh gets simple plans if the solver's time there is within this of its best
 _SMALL_OPS, _LARGE_OPS = 500, 5_000
 # A plan is still worth a compile if the estimate puts it at so many times the limit.
@@ -137,8 +135,9 @@ class Selection:
         return [best, *(each for each in solved if each is not best)]
 
     def _better(self, first: _Solved, later: _Solved) -> _Solved:
+        """A later mesh has more axes, so it must be more than as good."""
         costs = [each.planner.search.cost(each.choices, self._limit) for each in (first, later)]
-        return later if costs[1] * _CLEARLY_FASTER < costs[0] else first
+        return later if costs[1] * AS_GOOD < costs[0] else first
 
     def _add_batch_splits(self) -> None:
         planner = self._planners[0]

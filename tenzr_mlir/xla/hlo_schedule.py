@@ -81,6 +81,8 @@ def _work(kernel: Instruction, module: HloModule, flops: int) -> Work:
             nbytes -= _nbytes(source) - _nbytes(each)
         elif each.opcode in _WRITES_A_PART:
             nbytes -= 2 * _nbytes(source) - _nbytes(each.operands[_WRITES_A_PART[each.opcode]])
+    if inner and _behind_bitcasts(inner[-1]).opcode == "slice" and not flops:
+        nbytes = min(nbytes, 2 * written)  # the ops fused before a halo's slice compute only it
     product = next((each for each in inner if each.opcode == "dot"), kernel)
     if not flops or STAND_IN in kernel.attributes or len(product.operands) < 2:
         return Work(flops, nbytes)

@@ -42,6 +42,22 @@ ENTRY %main (x: f32[32,8], n: s32[]) -> f32[1,8] {{
     assert launch.work.nbytes == pytest.approx(2 * 32, abs=8)  # the rest are the indices
 
 
+def test_a_halo_of_a_padded_array_moves_only_its_rows():
+    module = parse_hlo("""HloModule m
+%halo (p: f32[32,8]) -> f32[1,10] {
+  %p = f32[32,8] parameter(0)
+  %zero = f32[] constant(0)
+  %wide = f32[32,10] pad(%p, %zero), padding=0_0x1_1
+  ROOT %row = f32[1,10] slice(%wide), slice={[0:1], [0:10]}
+}
+ENTRY %main (x: f32[32,8]) -> f32[1,10] {
+  %x = f32[32,8] parameter(0)
+  ROOT %edge = f32[1,10] fusion(%x), kind=kLoop, calls=%halo
+}""")
+    (launch,) = read_schedule(module, XYZ, set())
+    assert launch.work.nbytes == 2 * 40
+
+
 def test_a_dot_counts_on_every_trip():
     dot = "f32[4,4] dot(%p, %p), lhs_contracting_dims={1}, rhs_contracting_dims={1}"
     assert counted(dot) == (3 * 2 * 4 * 4 * 8, [])
