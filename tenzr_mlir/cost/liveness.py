@@ -79,7 +79,7 @@ class Liveness:
         """The tick at which each op computes."""
         self.duration = TICKS * len(graph.ops)
         self._collectives, self._outputs = collectives or Collectives(), set(graph.results)
-        self._is_fused = cache(self._decide_fusion)
+        self._is_fused, self._is_view = cache(self._decide_fusion), cache(self._decide_view)
         self._inputs: dict[Op, set[Value]] = {}
         for op in graph.ops if compiler.repeats_fused_ops else ():
             self._inputs[op] = set(islice(self.buffers_read_by(op), MAX_INPUTS + 1))
@@ -195,7 +195,7 @@ class Liveness:
         # A loop overwrites its carry, so an initial value with other uses is copied.
         return target if target.producers[0] is not user or len(value.uses) == 1 else None
 
-    def _is_view(self, value: Value) -> bool:
+    def _decide_view(self, value: Value) -> bool:
         first, *others = value.producers
         if value in self._collectives.on_results:
             return False

@@ -5,8 +5,8 @@ A score takes as long as `explain`, so not every plan gets one:
 1. The simple plans that split the batch over all devices always do.
 2. Those with a model axis do if the solver itself leaves an axis off the batch. Their mesh, what
    that axis splits, and what the data axes split are settled one after another.
-3. The solver's choices do in their short form. Finding all their constraints takes ten scores more,
-   so that is done only if the solver promises a gain, and in a large model a large one.
+3. The solver's choices do in their short form, and with all their constraints, which take ten
+   trials to find. The larger the model, the more the solver must promise for either.
 4. A plan that is over the memory limit, but faster than those within, does in as few microbatches
    as it needs.
 
@@ -27,7 +27,7 @@ from tenzr_mlir.planner.memory_limit import meet_memory_limit
 from tenzr_mlir.planner.mesh_planner import MeshPlanner
 from tenzr_mlir.planner.microbatch_counts import MicrobatchCounts
 from tenzr_mlir.planner.problem.problem import Choices
-from tenzr_mlir.planner.shortlist import AS_GOOD, WORTH_LENGTH, Candidate, Footprint, Score, choose
+from tenzr_mlir.planner.shortlist import AS_GOOD, Candidate, Footprint, Score, choose, worth_length
 from tenzr_mlir.planner.simple_plans import SimplePlan, Split, State, sketch_of
 from tenzr_mlir.support.errors import TenzrError
 
@@ -82,7 +82,7 @@ class Selection:
 
         Without `counts`, no plan gets microbatches that it does not have from the start.
         """
-        self._counts = counts
+        self._counts, self._machine = counts, planners[0].problem.machine
         self._planners, self._scorer, self._limit = planners, scorer, limit
         self._progress, self.estimate = progress, cache(scorer.estimate)
         self._shortlist: dict[Plan, Candidate] = {}
@@ -94,12 +94,15 @@ class Selection:
         self._add_batch_splits()
         self._add_hybrids(solved)
         solution, limit = planner.solution(choices), self._limit
-        self._add(self._scored(SEARCHED_SHORT, planner, solution.short))
+        ops, gain = len(planner.problem.graph.ops), self._promised_gain(solution.intended_seconds)
+        if ops < _LARGE_OPS or gain > AS_GOOD:
+            self._add(self._scored(SEARCHED_SHORT, planner, solution.short))
         searched = cache(lambda each: self._searched(planner, each))
         is_in_reach = bool(self._may_fit()) or not self._is_over(
             planner.peak_model.estimated_peak(choices) / _ESTIMATE_SLACK
         )
-        if is_in_reach and self._may_gain(planner, solution.intended_seconds):
+        least_gain = AS_GOOD if ops < _LARGE_OPS else worth_length(self._machine)
+        if is_in_reach and (ops < _SMALL_OPS or gain > least_gain):
             self._progress("Finding the constraints that propagation needs.")
             self._add(searched(choices))
         if limit is None:
@@ -231,23 +234,22 @@ class Selection:
     def _add(self, candidate: Candidate) -> Candidate:
         return self._shortlist.setdefault(candidate.plan, candidate)
 
-    def _may_gain(self, planner: MeshPlanner, intended_seconds: float) -> bool:
-        """Returns whether the solver promises enough to be worth finding all its constraints.
+    def _promised_gain(self, intended_seconds: float) -> float:
+        """Returns how many times as long as the solver's choices the best plan so far takes.
 
-        It adds up costs and replays nothing, so the best plan so far is counted that way too.
+        The solver adds up costs and replays nothing, so that plan is counted in the same way.
         """
-        ops = len(planner.problem.graph.ops)
-        if ops < _SMALL_OPS or not (fitting := self._may_fit()):
-            return True
+        if not (fitting := self._may_fit()) or not intended_seconds:
+            return math.inf
         best = min(fitting, key=lambda each: each.seconds)
         trial = best.planner.writer.run_trial(best.sketch.signature, best.sketch.constraints)
-        return trial.seconds > intended_seconds * (AS_GOOD if ops < _LARGE_OPS else WORTH_LENGTH)
+        return trial.seconds / intended_seconds
 
     def _settle(self) -> Selected:
         while self._may_fit() and not self._best_fits():
             pass
         if fitting := self._may_fit():
-            chosen = choose(fitting)
+            chosen = choose(fitting, self._machine)
         else:
             self._count(min(self._shortlist.values(), key=self._peak))
             counted = (each for each in self._shortlist.values() if each.plan in self._counted)
@@ -259,7 +261,7 @@ class Selection:
         """Takes from the best plan the constraints that it does not need, and counts it."""
         if not (fitting := self._may_fit()):
             return False
-        best = choose(fitting)
+        best = choose(fitting, self._machine)
         if best.plan not in self._counted and (pruned := self._pruned(best)) is not best:
             rows = (pruned if each is best else each for each in self._shortlist.values())
             self._shortlist = {each.plan: each for each in rows}

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tenzr_mlir.cost.machine import Machine
 from tenzr_mlir.cost.memory import MemoryEstimate
 from tenzr_mlir.plan.plan import Plan
 from tenzr_mlir.plan.rules import rule_table
@@ -13,9 +14,6 @@ from tenzr_mlir.xla.backend import CompiledModule
 AS_GOOD = 1.02
 """A plan that takes at most so many times the best one's time is as good."""
 REVIEWABLE_LINES = 60
-WORTH_LENGTH = 1.1
-"""A longer plan of the solver's counts only if it is faster than all others by this factor. The
-solver finds the errors of the model of time along with real gains, so a small lead is in doubt."""
 _SAME_TIME = 1.0001
 _HEADINGS = 5  # the lines of the version, the policy, [mesh], [args] and [results]
 
@@ -49,13 +47,21 @@ class Candidate(NamedTuple):
         return _length(self.plan) - _length(self.planner.pinned) + _HEADINGS + self.plan.mesh.ndim
 
 
-def choose(candidates: Sequence[Candidate]) -> Candidate:
+def worth_length(machine: Machine) -> float:
+    """Returns by what factor a longer plan of the solver's must be faster than all others.
+
+    The solver finds a model's errors along with real gains, so on a preset a small lead is in doubt.
+    """
+    return 1.1 if machine.chip else 1.03
+
+
+def choose(candidates: Sequence[Candidate], machine: Machine) -> Candidate:
     """Returns the simplest and leanest that is as good as the best, and as any simple plan."""
     unsplit = [each for each in candidates if each.microbatches == 1]
     if _least_seconds(unsplit) <= _least_seconds(candidates) * AS_GOOD:
         candidates = unsplit
     short = [each for each in candidates if each.is_simple or each.lines <= REVIEWABLE_LINES]
-    if short and _least_seconds(short) <= _least_seconds(candidates) * WORTH_LENGTH:
+    if short and _least_seconds(short) <= _least_seconds(candidates) * worth_length(machine):
         candidates = short
     simple = [each for each in candidates if each.is_simple]
     most = min(_least_seconds(candidates) * AS_GOOD, _least_seconds(simple) * _SAME_TIME)

@@ -41,7 +41,8 @@ _Collectives = tuple[CollectiveOp, ...]
 
 def is_local_slice(source: Sharding, target: Sharding) -> bool:
     """Returns whether each device already holds all of its shard of the target."""
-    return all(new[: len(old)] == old for old, new in zip(source, target, strict=True))
+    pairs = zip(source, target, strict=True)
+    return source == target or all(new[: len(old)] == old for old, new in pairs)
 
 
 def misses_all_to_all(stored: Sharding, target: Sharding, mesh_axes: Axes) -> bool:

@@ -11,6 +11,7 @@ from searched import planner_for
 from support import MESH, assert_close, export, mlp, mlp_inputs, normal, specs, tenzr
 
 import tenzr_mlir as tz
+from tenzr_mlir.cost.machine import Machine
 from tenzr_mlir.planner.shortlist import choose
 from tenzr_mlir.planner.simple_plans import SimplePlan, Split, State, sketch_of
 
@@ -98,7 +99,7 @@ def test_the_batch_is_found_by_structure_alone():
 class Row:
     def __init__(self, name, seconds, lines, peak=1):
         self.name, self.seconds, self.lines, self.peak = name, seconds, lines, peak
-        self.is_simple = name != "searched"
+        self.is_simple, self.microbatches = name != "searched", 1
 
 
 @pytest.mark.parametrize(
@@ -113,7 +114,8 @@ class Row:
     ],
 )
 def test_the_choice(searched, winner):
-    assert choose([Row("ZeRO", 101, 9), Row("FSDP", 100, 20), searched]).name == winner
+    rows = [Row("ZeRO", 101, 9), Row("FSDP", 100, 20), searched]
+    assert choose(rows, Machine(tz.Hardware.preset("h100"), MESH)).name == winner
 
 
 def test_arguments_only_costs_in_jit_what_it_says():
