@@ -50,7 +50,7 @@ class Candidate(NamedTuple):
 def worth_length(machine: Machine) -> float:
     """Returns by what factor a longer plan of the solver's must be faster than all others.
 
-    The solver finds a model's errors along with real gains, so on a preset a small lead is in doubt.
+    The solver finds a preset's errors along with real gains, so there a small lead is in doubt.
     """
     return 1.1 if machine.chip else 1.03
 
