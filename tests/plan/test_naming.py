@@ -186,3 +186,47 @@ def test_a_train_steps_paths_fold(layers):
         "result/1/**": "opt/**",
         "result/2": None,
     }
+
+
+def signature_of(specs):
+    type = TensorType((8, 8), "f32", 4)
+    slots = [Slot(path, n, type, n, None) for n, path in enumerate(specs)]
+    return Signature(slots, []), {n: Wanted((spec,)) for n, spec in enumerate(specs.values())}
+
+
+def test_kernels_and_biases_all_through_a_tree_are_named_by_their_endings():
+    modules = ["stem", "layer/0/mix/inner", "layer/0/out", "head/first", "head/last/deep/dense"]
+    weights = {f"{name}/kernel": tz.P("data") for name in modules}
+    weights |= {f"{name}/bias": tz.P() for name in modules}
+    weights["head/last/deep/dense/kernel"] = tz.P(None, "data")
+    weights |= {f"{name}/norm/scale": tz.P() for name in modules}
+    weights |= {f"{name}/gate/table": tz.P("data") for name in modules}
+    copies = ("state/params", "state/opt/mu")
+    signature, wanted = signature_of({f"{c}/{p}": s for c in copies for p, s in weights.items()})
+    assert list(placed(signature, wanted, {}).args) == [
+        "state/params/**/{stem,inner,out,first}/kernel",
+        "state/params/**/dense/kernel",
+        "state/params/**/{bias,scale}",
+        "state/params/**/table",
+        "state/opt/mu/**",
+    ]
+
+
+@settings(deadline=None, max_examples=20)
+@given(st.lists(st.tuples(PATHS, st.sampled_from("kbs"), st.integers(0, 30)), min_size=20))
+def test_endings_win_paths_exactly(rows):
+    # The last name decides the spec, but for a rare exception.
+    specs = {
+        "/".join(["p", *path, last]): tz.P("data") if (last == "k") == bool(usual) else tz.P()
+        for path, last, usual in rows
+    }
+    placed(*signature_of(specs), {})
+
+
+def test_rules_written_for_a_bare_module_fit_the_typed_keys_of_its_export():
+    key = jax.random.key(0)
+    exported = export(lambda key, keys: (jax.random.split(key)[0], keys), key, jnp.stack([key] * 8))
+    signature = Opened(tz.load(exported).to_module()).model.signature
+    wanted = {0: Wanted((tz.P(None),)), 1: Wanted((tz.P("data", None),))}
+    sharded = tz.shard(exported, placed(signature, wanted, wanted))
+    assert [each.spec for each in sharded.arguments] == [tz.P(), tz.P("data")]

@@ -2,7 +2,8 @@
 
 `path_rules` goes down the tree of paths. A subtree whose leaves share a spec gets one `/**` key,
 one that mirrors an earlier subtree (as Adam's state mirrors the weights) gets `like`, and the
-remaining leaves are folded into patterns.
+remaining leaves are folded into patterns. Where kernels and biases alternate all through a tree,
+that takes many keys, so its leaves are named by how their paths end, as in `params/**/kernel`.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,6 +21,9 @@ from tenzr_mlir.support.errors import TenzrError
 from tenzr_mlir.support.grouping import grouped
 
 _MOST_MIRRORS = 8  # how many subtrees of arguments are tried as one subtree's `like`
+_KEY_DATA = "ui32"
+_MANY_KEYS = 6  # fewer are easily read, and say more than the endings of paths do
+_STATE_SHARE = 1 / 5  # of a tree's leaves, at least, are in each copy of its weights
 
 
 def path_rules(
@@ -38,16 +42,18 @@ def path_rules(
     tree = _Tree(slots, wanted)
     entries = list(tree.entries(_Tree(*arguments) if arguments else tree))
     table = []
-    for same in grouped(entries, lambda entry: (entry.tail, entry.target)).values():
-        for text, own in fold_all(same, lambda entry: entry.name):
-            numbers = sorted(slot.number for entry in own for slot in entry.slots)
-            comment = next(filter(None, (wanted[number].comment for number in numbers)), None)
-            specs, target = {wanted[number].specs[0] for number in numbers}, own[0].target
-            if isinstance(target, str):
-                rule = PathRule(like=f"{escape(target)}/**", comment=comment)
-            else:
-                rule = PathRule(specs.pop() if len(specs) == 1 else target, comment=comment)
-            table.append((numbers[0], text + own[0].tail, rule))
+    for key, own in _keys(tree.shortened(entries)):
+        numbers = sorted(slot.number for entry in own for slot in entry.slots)
+        comment = next(filter(None, (wanted[number].comment for number in numbers)), None)
+        specs, target = {wanted[number].specs[0] for number in numbers}, own[0].target
+        if isinstance(target, str):
+            rule = PathRule(like=f"{escape(target)}/**", comment=comment)
+        else:
+            # A bare module has a PRNG key as raw data, with a last dimension that the key lacks.
+            may_be_key = any(slot.type.dtype == _KEY_DATA for entry in own for slot in entry.slots)
+            is_as_given = len(specs) == 1 and not may_be_key
+            rule = PathRule(specs.pop() if is_as_given else target, comment=comment)
+        table.append((numbers[0], key, rule))
     return {key: rule for _, key, rule in sorted(table, key=lambda row: row[0])}
 
 
@@ -55,16 +61,38 @@ class _Entry(NamedTuple):
     """One key of [args] or [results], before similar keys are folded.
 
     Attributes:
-        name: A path, or the prefix of a subtree.
+        name: A path, the prefix of a subtree, or the ending of several paths.
         tail: What follows it in the pattern: "" for a path, "/**" for a subtree, or "**" for all.
         target: The spec, or the prefix of the arguments that the subtree is like.
         slots: The tensors that it covers.
+        head: What comes before an ending in the pattern, such as "params/**/".
     """
 
     name: str
     tail: str
     target: PartitionSpec | str
     slots: list[Slot]
+    head: str = ""
+
+
+def _keys(entries: list[_Entry]) -> list[tuple[str, list[_Entry]]]:
+    kinds = grouped(entries, lambda entry: (entry.head, entry.tail, entry.target))
+    return [
+        (head + text + tail, own)
+        for (head, tail, _), same in kinds.items()
+        for text, own in fold_all(same, lambda entry: entry.name)
+    ]
+
+
+def _holds_copies(entries: list[_Entry]) -> bool:
+    """Returns whether the entries have an optimizer's state, which should stay `like` weights."""
+    least = _STATE_SHARE * sum(len(entry.slots) for entry in entries)
+    return any(
+        isinstance(entry.target, str)
+        and len(entry.slots) >= least
+        and skeleton(entry.target) != skeleton(entry.name)
+        for entry in entries
+    )
 
 
 class _Tree:
@@ -96,6 +124,39 @@ class _Tree:
             if number in self.specs:
                 name = slot.path if slot.path in self.named else f"#{number}"
                 yield _Entry(name, "", self.specs[number], [slot])
+
+    def shortened(self, entries: list[_Entry], depth: int = 1) -> list[_Entry]:
+        """Names the leaves of the shallowest subtrees by their endings, if that halves the keys."""
+        kept = []
+        subtrees = grouped(entries, lambda entry: "/".join(entry.name.split("/")[:depth]))
+        for prefix, own in subtrees.items():
+            if len(own) < _MANY_KEYS or (keys := len(_keys(own))) < _MANY_KEYS:
+                kept += own
+                continue
+            endings = None if _holds_copies(own) else self._by_ending(prefix)
+            is_short = endings and 2 * len(_keys(endings)) <= keys
+            kept += endings if endings and is_short else self.shortened(own, depth + 1)
+        return kept
+
+    def _by_ending(self, prefix: str) -> list[_Entry] | None:
+        """Covers a subtree with the shortest endings that tell its specs apart, if there are any."""
+        left = [slot for slot in self.slots if f"{slot.path}/".startswith(f"{prefix}/")]
+        if not all(slot.number in self.specs and slot.path in self.named for slot in left):
+            return None
+        entries: list[_Entry] = []
+        head, length = f"{escape(prefix)}/**/", 0
+        while left:
+            length += 1
+            if any(slot.path.count("/") - prefix.count("/") < length for slot in left):
+                return None
+            endings = grouped(left, lambda slot: "/".join(slot.path.split("/")[-length:]))  # noqa: B023
+            left = []
+            for ending, slots in endings.items():
+                if len(specs := {self.specs[slot.number] for slot in slots}) == 1:
+                    entries.append(_Entry(ending, "", specs.pop(), slots, head))
+                else:
+                    left += slots
+        return entries
 
     def _subtree_entries(
         self, subtrees: dict[str, list[Slot]], arguments: "_Tree"
