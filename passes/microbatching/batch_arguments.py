@@ -21,6 +21,7 @@ from tenzr_mlir.passes.microbatching.labels import Rows, Total
 from tenzr_mlir.passes.microbatching.merge import merge_microbatches
 from tenzr_mlir.passes.microbatching.op_kinds import CONTRACTIONS
 from tenzr_mlir.passes.microbatching.op_tree import Block, read_step, step_arguments
+from tenzr_mlir.plan.folding import fold_all
 from tenzr_mlir.plan.patterns import escape
 from tenzr_mlir.support.errors import TenzrError
 
@@ -141,7 +142,7 @@ def _size(slot: Slot) -> int:
 
 
 def _pattern(slots: list[Slot]) -> str:
-    if len(slots) == 1:
-        return escape(slots[0].path)
     ordered = sorted(slots, key=lambda each: each.number)
+    if len(folded := fold_all(each.path for each in ordered)) == 1:
+        return folded[0][0]
     return "{" + ",".join(escape(each.path).replace(",", "\\,") for each in ordered) + "}"

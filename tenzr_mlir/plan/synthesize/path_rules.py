@@ -139,7 +139,7 @@ class _Tree:
         return kept
 
     def _by_ending(self, prefix: str) -> list[_Entry] | None:
-        """Covers a subtree with the shortest endings that tell its specs apart, if there are any."""
+        """Covers a subtree with the shortest endings that tell its specs apart, if any do."""
         left = [slot for slot in self.slots if f"{slot.path}/".startswith(f"{prefix}/")]
         if not all(slot.number in self.specs and slot.path in self.named for slot in left):
             return None

@@ -7,10 +7,13 @@ If every product that reads a weight wants the spec ["x"], in both phases, that 
 Each rule is as broad as it can be without matching a value that wants something else.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from tenzr_mlir.model.model import Model
+from tenzr_mlir.model.tensors import Slot
 from tenzr_mlir.plan.folding import fold_all, is_pattern
 from tenzr_mlir.plan.match.conditions import Place, candidates, short_op
 from tenzr_mlir.plan.patterns import escape, pattern
@@ -48,13 +51,22 @@ def weight_rules(model: Model, wanted: Mapping[Place, Wanted]) -> tuple[list[Rul
 
 
 def _readers(model: Model, wanted: Mapping[Place, Wanted]) -> Iterator[_Reader]:
-    """Yields them for every op of a wanted kind, with each op's largest argument first."""
+    """Yields them for every op of a wanted kind, with the likeliest weight of each op first.
+
+    That is in the tree that the most ops read, as a batch of images may be larger than its kernel.
+    """
     ops = {(place.calls, place.op) for place in wanted if not place.is_operand}
     sites = list(model.sites()) if ops else []
     kinds = {site.node.kind for site in sites if (site.frame.path, site.node.index) in ops}
-    for site in (each for each in sites if each.node.kind in kinds):
+    reads = [(each, model.arguments_read(each)) for each in sites if each.node.kind in kinds]
+    trees = Counter(slot.path.partition("/")[0] for _, slots in reads for slot in slots)
+
+    def weight_first(slot: Slot) -> tuple[int, int]:
+        return -trees[slot.path.partition("/")[0]], -(slot.type.nbytes or 0)
+
+    for site, slots in reads:
         op, phase = short_op(site.node.kind), site.stack.stage.phase
-        for slot in sorted(model.arguments_read(site), key=lambda each: -(each.type.nbytes or 0)):
+        for slot in sorted(slots, key=weight_first):
             for value in candidates(model, site, is_operand=False):
                 yield _Reader(
                     value.place, op, phase, slot.path, slot.number, wanted.get(value.place)
@@ -87,15 +99,21 @@ def _rules(alike: list[_Reader], readers: list[_Reader]) -> Iterator[tuple[Rule,
 def _patterns(paths: list[str]) -> Iterator[str]:
     """Yields patterns that match all the paths, from the broadest to the exact one."""
     folded = [text for text, _ in fold_all(paths)]
-    root = paths[0].partition("/")[0]
-    is_shared = all(path.startswith(f"{root}/") for path in paths)
-    if is_shared and len(paths) > 1:
+    root = _shared_root(paths)
+    if root and len(paths) > 1:
         yield f"{escape(root)}/**"
-    if is_shared and len(folded) > 1:
-        for length in (1, 2):
-            ends = dict.fromkeys("/".join(path.split("/")[1:][-length:]) for path in paths)
+    if root and len(folded) > 1:
+        for length in (1, 2, 3):  # Flax NNX ends a path in a module, a variable and "value"
+            below = (path.removeprefix(f"{root}/").split("/") for path in paths)
+            ends = dict.fromkeys("/".join(segments[-length:]) for segments in below)
             yield f"{escape(root)}/**/{_any_of([text for text, _ in fold_all(ends)])}"
     yield _any_of(folded)
+
+
+def _shared_root(paths: list[str]) -> str:
+    """Returns the deepest subtree that has all the paths, such as the `params` of a train state."""
+    levels = zip(*(path.split("/")[:-1] for path in paths), strict=False)
+    return "/".join(names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels))
 
 
 def _any_of(texts: list[str]) -> str:
