@@ -18,6 +18,9 @@ Dimension = int
 
 _GATHER = "stablehlo.gather"
 _BATCH_SHARE = 0.75  # of all flops, at least. An optimizer such as Muon has some without a batch.
+# A weight's dimension is read from an argument under half of its flops or more. The batch is so
+# only in a first layer, such as the one that cuts images into patches.
+_DATA_SHARE = 0.25
 
 
 class Dimensions:
@@ -41,20 +44,27 @@ class Dimensions:
         The sequence is such a dimension too, and the batch is the one that comes first in results.
         """
         products = [op for op in self._graph.ops if op.flops]
-        flops, positions = Counter[Dimension](), Counter[Dimension]()
+        views = _argument_views(self._graph)
+        flops, read_flops, positions = (Counter[Dimension]() for _ in range(3))
         for op in products:
             sizes = op.rule.factor_sizes if op.rule else ()
             own = {
                 self._root(d) for d, size in zip(self._of_op[op], sizes, strict=True) if size > 1
             }
             flops.update(dict.fromkeys(own, op.flops))
+            of_arguments = (d for each in op.operands if each in views for d in self.of(each))
+            read_flops.update(dict.fromkeys(of_arguments, op.flops))
             positions.update({each: at for at, each in enumerate(self.of(op.results[0]))})
-        views = _argument_views(self._graph)
         read = {views[each] for op in products for each in op.operands if each in views}
         readers = Counter(each for argument in read for each in set(self.of(argument)))
         least = _BATCH_SHARE * sum(op.flops for op in products)
         likely = (d for d in flops if flops[d] >= least and 2 * readers[d] <= len(read))
-        return min(likely, key=lambda each: (readers[each], positions[each]), default=None)
+
+        def doubt(dimension: Dimension) -> tuple[int, int]:
+            is_data = read_flops[dimension] < _DATA_SHARE * flops[dimension]
+            return 0 if is_data else readers[dimension], positions[dimension]
+
+        return min(likely, key=doubt, default=None)
 
     @cached_property
     def scanned(self) -> set[Dimension]:
