@@ -8,7 +8,7 @@ A score takes as long as `explain`, so not every plan gets one:
 3. The solver's choices do in their short form. Finding all their constraints takes ten scores more,
    so that is done only if the solver promises a gain, and in a large model a large one.
 4. A plan that is over the memory limit, but faster than those within, does in as few microbatches
-   as it needs.
+   as it needs. A simple plan does even if a searched one has been made to fit that way.
 
 The plan that `choose` takes is then counted against the memory limit. If it misses, or if the limit
 holds the solver back, `memory_limit` searches on.
@@ -146,8 +146,14 @@ class Selection:
         return tuple(name for name in planner.mesh.axis_names if name not in on_batch)
 
     def _add_hybrids(self, planner: MeshPlanner, model_axes: tuple[str, ...]) -> None:
-        data_axes = tuple(name for name in planner.mesh.axis_names if name not in model_axes)
-        plans = [SimplePlan(data_axes, State.FSDP, model_axes, split) for split in Split]
+        names = tuple(planner.mesh.axis_names)
+        # The solver may split a few long sequences only along their length. The usual recipe for
+        # them keeps a data axis, and a reader will look for it.
+        choices = [names[-1:], names] if model_axes == names else [model_axes]
+        plans = [
+            SimplePlan(tuple(name for name in names if name not in own), State.FSDP, own, split)
+            for own, split in product(dict.fromkeys(choices), Split)
+        ]
         seconds = {
             plan: each.seconds for plan in plans if (each := self._add_simple(planner, plan))
         }
@@ -167,7 +173,10 @@ class Selection:
 
     def _add_microbatched(self) -> None:
         for candidate in sorted(self._shortlist.values(), key=lambda each: each.seconds):
-            fastest = min((each.seconds for each in self._may_fit()), default=math.inf)
+            rivals = self._may_fit()
+            if candidate.is_simple:  # it wins a tie with a searched plan that needs them too
+                rivals = [each for each in rivals if each.is_simple or each.microbatches == 1]
+            fastest = min((each.seconds for each in rivals), default=math.inf)
             if candidate.seconds * AS_GOOD < fastest and self._is_over(candidate.peak):
                 self._add_with_more_microbatches(candidate)
         # A microbatch may have fewer rows than there are devices only with a model axis.

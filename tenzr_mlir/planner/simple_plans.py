@@ -56,7 +56,9 @@ class SimplePlan(NamedTuple):
 
     @property
     def name(self) -> str:
-        parts = [self.state.value] if self.data_axes or self.split is Split.SEQUENCE else []
+        if self.split is Split.SEQUENCE and not self.data_axes and self.state is not State.WHOLE:
+            return f"{self.split.value} with {self.state.value}"
+        parts = [self.state.value] if self.data_axes else []
         return " + ".join([*parts, self.split.value] if self.split else parts)
 
 

@@ -1,9 +1,12 @@
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import pytest
 from support import assert_close, export, normal, tenzr
 
 import tenzr_mlir as tz
+from tenzr_mlir.planner.selection import Selection
 
 OPTIONS = {"hardware": tz.Hardware(flops=1e9, bandwidth=1e9), "compiler": "none"}
 INPUTS = {"up": normal(8, 64), "down": normal(64, 8)}, normal(2048, 8), normal(2048, 8)
@@ -31,6 +34,31 @@ def test_a_step_gets_microbatches_only_if_it_needs_them():
     assert tz.explain(tz.shard(exported, fewer)).memory.peak > 100 * 1024
     with pytest.raises(tz.TenzrError, match="No plan was found"):
         tz.autoshard(exported, {"x": 4}, "100KiB", microbatches=1, **OPTIONS)
+
+
+def test_a_simple_plan_gets_microbatches_even_if_a_searched_one_came_first():
+    def row(name, seconds, peak, count=1):
+        fields = {"seconds": seconds, "peak": peak, "microbatches": count}
+        return SimpleNamespace(plan=(name, count), is_simple=name != "searched", **fields)
+
+    selection = Selection([], SimpleNamespace(estimate=print, compiles=False), 10, None, print)
+    selection._add_with_more_microbatches = lambda each: selection._add(
+        row(each.plan[0], each.seconds + 1, 5, 4)
+    )
+    for each in (row("searched", 99.9, 20), row("FSDP", 100, 20), row("ZeRO", 100.5, 20)):
+        selection._add(each)
+    selection._add_microbatched()
+    assert [each.plan for each in selection._may_fit()] == [("searched", 4), ("FSDP", 4)]
+
+
+def test_the_batchs_arguments_fold_into_one_pattern():
+    def step(params, batch):
+        return make_step()(params, batch["x"], batch["y"])
+
+    params, x, y = INPUTS
+    exported = export(step, params, {"x": x, "y": y})
+    found = tz.autoshard(exported, {"x": 4}, microbatches=2, **OPTIONS)
+    assert found.microbatches.args == "batch/{x,y}"
 
 
 def test_a_count_that_leaves_fewer_rows_than_devices(tmp_path):
