@@ -89,16 +89,34 @@ def test_the_batch_is_found_by_structure_alone():
     def flattened(x, a, b):
         return jnp.tanh(x.reshape(-1, 8) @ a) @ b
 
+    def patched(images, kernel, *layers):
+        x = jax.lax.conv(images, kernel, (2, 2), "VALID").reshape(4, 8, 4).transpose(0, 2, 1)
+        for weight in layers:
+            x += x @ weight
+        return x
+
     square = normal(8, 8)
+    assert batch_of(patched, normal(4, 1, 4, 4), normal(8, 1, 2, 2), *[square] * 3) == [(0, 0)]
     assert batch_of(flattened, normal(8, 8, 8), square, square) == [(0, 0)]
     assert batch_of(lambda a, b, x: b @ jnp.tanh(a @ x), square, square, square) == [(2, 1)]
     assert batch_of(lambda x, a, b: x + x @ a @ b, normal(1, 8), square, square) == []
 
 
+def test_a_rule_names_the_weights_of_a_train_state_and_not_the_larger_data():
+    def forward(state, x):
+        return jnp.tanh(x @ state["params"]["a"]) @ state["params"]["b"] @ state["params"]["c"]
+
+    state = {"params": dict.fromkeys("abc", normal(8, 8))}
+    planner = planner_for(export(forward, state, normal(64, 8)), tz.Plan(MESH), EAGER)
+    fsdp = SimplePlan(("data", "model"), State.FSDP)
+    (rule,) = planner.writer.write(sketch_of(fsdp, planner.problem, planner.dimensions)).values
+    assert rule.consumes == "state/params/**"
+
+
 class Row:
     def __init__(self, name, seconds, lines, peak=1):
         self.name, self.seconds, self.lines, self.peak = name, seconds, lines, peak
-        self.is_simple = name != "searched"
+        self.is_simple, self.microbatches = name != "searched", 1
 
 
 @pytest.mark.parametrize(
@@ -154,6 +172,24 @@ def test_another_programs_argument_rules_are_pinned_where_they_apply(tmp_path):
     placed = specs(tz.shard(tmp_path / "m.mlir", tz.Plan.loads(ran.stdout)).arguments)
     assert placed["params/1/up"] == tz.P(None, "model")
     assert placed["x"] == tz.P(("data", "model"), None)
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_shared_rules_follow_the_weights_into_and_out_of_a_train_state(is_nested):
+    def flat(params, x):
+        return x @ params["a"] @ params["b"]
+
+    def nested(state, x):
+        return flat(state["params"], x)
+
+    params, x = dict.fromkeys("ab", normal(8, 8)), normal(8, 8)
+    exported = export(nested, {"params": params}, x) if is_nested else export(flat, params, x)
+    here, there = ("state/params", "params") if is_nested else ("params", "state/params")
+    rules = {f"{there}/a": [None, "x"], f"{there}/b": {"like": f"{there}/a"}, "x": ["x"]}
+    with pytest.warns(tz.TenzrWarning, match="apply at another depth"):
+        found = tz.autoshard(exported, 2, args_from=tz.Plan({"x": 2}, rules))
+    placed = specs(tz.shard(exported, found).arguments)
+    assert placed[f"{here}/a"] == placed[f"{here}/b"] == tz.P(None, "x")
 
 
 def test_a_shared_rule_that_does_not_fit_is_left_out_aloud():
