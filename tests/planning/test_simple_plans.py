@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cache
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from searched import planner_for
 from support import MESH, assert_close, export, mlp, mlp_inputs, normal, specs, tenzr
 
 import tenzr_mlir as tz
+from tenzr_mlir.planner.selection import Selection
 from tenzr_mlir.planner.shortlist import choose
 from tenzr_mlir.planner.simple_plans import SimplePlan, Split, State, sketch_of
 
@@ -100,6 +102,14 @@ def test_the_batch_is_found_by_structure_alone():
     assert batch_of(flattened, normal(8, 8, 8), square, square) == [(0, 0)]
     assert batch_of(lambda a, b, x: b @ jnp.tanh(a @ x), square, square, square) == [(2, 1)]
     assert batch_of(lambda x, a, b: x + x @ a @ b, normal(1, 8), square, square) == []
+
+
+def test_hybrids_keep_a_data_axis_even_if_the_solver_has_none():
+    selection, tried = Selection([], SimpleNamespace(estimate=print), None, None, print), []
+    selection._add_simple = lambda _, plan: tried.append(plan.name)
+    selection._add_hybrids(SimpleNamespace(mesh=MESH), ("data", "model"))
+    assert {"FSDP + tensor parallel", "tensor parallel"} < set(tried)
+    assert len(set(tried)) == len(tried)
 
 
 def test_a_rule_names_the_weights_of_a_train_state_and_not_the_larger_data():
