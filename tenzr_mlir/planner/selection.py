@@ -8,7 +8,7 @@ A score takes as long as `explain`, so not every plan gets one:
 3. The solver's choices do in their short form, and with all their constraints, which take ten
    trials to find. The larger the model, the more the solver must promise for either.
 4. A plan that is over the memory limit, but faster than those within, does in as few microbatches
-   as it needs.
+   as it needs. A simple plan does even if a searched one has been made to fit that way.
 
 The plan that `choose` takes is then counted against the memory limit. If it misses, or if the limit
 holds the solver back, `memory_limit` searches on.
@@ -187,7 +187,10 @@ class Selection:
 
     def _add_microbatched(self) -> None:
         for candidate in sorted(self._shortlist.values(), key=lambda each: each.seconds):
-            fastest = min((each.seconds for each in self._may_fit()), default=math.inf)
+            rivals = self._may_fit()
+            if candidate.is_simple:  # it wins a tie with a searched plan that needs them too
+                rivals = [each for each in rivals if each.is_simple or each.microbatches == 1]
+            fastest = min((each.seconds for each in rivals), default=math.inf)
             if candidate.seconds * AS_GOOD < fastest and self._is_over(candidate.peak):
                 self._add_with_more_microbatches(candidate)
         # A microbatch may have fewer rows than there are devices only with a model axis.
