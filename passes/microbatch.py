@@ -11,7 +11,7 @@ from tenzr_mlir.model.signature import read_signature
 from tenzr_mlir.model.tensors import Slot
 from tenzr_mlir.passes.base import Pass
 from tenzr_mlir.passes.microbatching.batch_flow import follow_batch
-from tenzr_mlir.passes.microbatching.constants import pool_constants
+from tenzr_mlir.passes.microbatching.constant_pool import pool_constants
 from tenzr_mlir.passes.microbatching.demand import split_on_demand
 from tenzr_mlir.passes.microbatching.flatten_calls import flat_step
 from tenzr_mlir.passes.microbatching.loop_builder import build_loop

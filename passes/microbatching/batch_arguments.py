@@ -17,10 +17,10 @@ from tenzr_mlir.kernels.kernel import shape_of
 from tenzr_mlir.model.tensors import Signature, Slot
 from tenzr_mlir.passes.microbatching.batch_flow import follow_batch
 from tenzr_mlir.passes.microbatching.flatten_calls import flat_step
-from tenzr_mlir.passes.microbatching.labels import Rows, Total
 from tenzr_mlir.passes.microbatching.merge import merge_microbatches
 from tenzr_mlir.passes.microbatching.op_kinds import CONTRACTIONS
 from tenzr_mlir.passes.microbatching.op_tree import Block, read_step, step_arguments
+from tenzr_mlir.passes.microbatching.trip_labels import Rows, Total
 from tenzr_mlir.plan.folding import fold_all
 from tenzr_mlir.plan.patterns import escape
 from tenzr_mlir.support.errors import TenzrError

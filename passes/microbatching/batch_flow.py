@@ -20,7 +20,6 @@ from tenzr_mlir.ir.bindings import ir
 from tenzr_mlir.model.tensors import Slot
 from tenzr_mlir.passes.microbatching import refusals
 from tenzr_mlir.passes.microbatching.cheap_totals import cheap_ops_behind, copy_shared_ops
-from tenzr_mlir.passes.microbatching.labels import Label, Labeling, Partial, Rows, Total
 from tenzr_mlir.passes.microbatching.linearity import linear_operands
 from tenzr_mlir.passes.microbatching.loop_fission import copy_part
 from tenzr_mlir.passes.microbatching.op_split import split_op
@@ -33,6 +32,7 @@ from tenzr_mlir.passes.microbatching.op_tree import (
     read_step,
     step_arguments,
 )
+from tenzr_mlir.passes.microbatching.trip_labels import Label, Labeling, Partial, Rows, Total
 
 
 class _StaleTree(Exception):

@@ -14,9 +14,9 @@ from tenzr_mlir.model.call_graph import WHILE
 from tenzr_mlir.model.dataflow import BARRIER
 from tenzr_mlir.model.microbatch_records import COPIED_RESULTS, LOOP_OP
 from tenzr_mlir.passes.microbatching import op_kinds as kinds
-from tenzr_mlir.passes.microbatching.labels import Label, Rows
 from tenzr_mlir.passes.microbatching.loop_fission import LoopPart, part_for
 from tenzr_mlir.passes.microbatching.op_tree import COMPOSITE, Block, Node, Use, Value
+from tenzr_mlir.passes.microbatching.trip_labels import Label, Rows
 
 # XLA fuses these into a reduction, so their results take no memory however large they are.
 _FUSED = kinds.ELEMENTWISE | kinds.IDENTITIES | {kinds.BROADCAST, kinds.IOTA, kinds.RESHAPE}

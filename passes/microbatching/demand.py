@@ -16,9 +16,9 @@ point, which also finds the stacks that carry masks from a forward scan to a bac
 
 from collections.abc import Iterable
 
-from tenzr_mlir.passes.microbatching.labels import Labeling, Rows
 from tenzr_mlir.passes.microbatching.op_split import split_op
 from tenzr_mlir.passes.microbatching.op_tree import Block, Edge, Node, Use, Value
+from tenzr_mlir.passes.microbatching.trip_labels import Labeling, Rows
 
 _WHOLE = Rows(dim=-1)
 

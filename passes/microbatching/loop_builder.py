@@ -21,13 +21,13 @@ from tenzr_mlir.model.call_graph import WHILE
 from tenzr_mlir.model.microbatch_records import BATCH_DIMS, LOOP_COUNT, ORDER
 from tenzr_mlir.passes.microbatching import loop_ops
 from tenzr_mlir.passes.microbatching import op_kinds as kinds
-from tenzr_mlir.passes.microbatching.labels import Labeling, Partial, Rows
 from tenzr_mlir.passes.microbatching.linearity import IDEMPOTENT, SUM
 from tenzr_mlir.passes.microbatching.op_tree import Block, Node, Use, Value
 from tenzr_mlir.passes.microbatching.placement import Placement
 from tenzr_mlir.passes.microbatching.resize import resize_values, update_attributes
 from tenzr_mlir.passes.microbatching.row_indices import is_zero, splat_of
 from tenzr_mlir.passes.microbatching.trip_index import TripIndex
+from tenzr_mlir.passes.microbatching.trip_labels import Labeling, Partial, Rows
 
 
 def build_loop(step: Block, labeling: Labeling, placement: Placement) -> None:

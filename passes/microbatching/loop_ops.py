@@ -12,8 +12,8 @@ from tenzr_mlir.factors.axes import Shape
 from tenzr_mlir.ir.bindings import SsaValue, ir, stablehlo
 from tenzr_mlir.kernels.kernel import shape_of
 from tenzr_mlir.model.microbatch_records import LOOP_OP
-from tenzr_mlir.passes.microbatching.labels import Rows
 from tenzr_mlir.passes.microbatching.linearity import PRODUCT
+from tenzr_mlir.passes.microbatching.trip_labels import Rows
 
 SCOPE = "microbatches"
 

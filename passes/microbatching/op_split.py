@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from tenzr_mlir.passes.microbatching.dimensions import Dimension, dimensions_of
-from tenzr_mlir.passes.microbatching.labels import Rows
 from tenzr_mlir.passes.microbatching.op_kinds import RESHAPE
 from tenzr_mlir.passes.microbatching.op_tree import Node
+from tenzr_mlir.passes.microbatching.trip_labels import Rows
 
 
 class OpSplit(NamedTuple):

@@ -12,10 +12,10 @@ more kinds of op could be on either side, and go in because that takes less memo
 from typing import NamedTuple
 
 from tenzr_mlir.passes.microbatching import op_kinds as kinds
-from tenzr_mlir.passes.microbatching.labels import Labeling, Partial, Rows
 from tenzr_mlir.passes.microbatching.op_kinds import stablehlo_ops
 from tenzr_mlir.passes.microbatching.op_tree import Block, Node, Value
 from tenzr_mlir.passes.microbatching.refusals import repeats_effect
+from tenzr_mlir.passes.microbatching.trip_labels import Labeling, Partial, Rows
 from tenzr_mlir.support.errors import TenzrError
 
 _VIEWS = kinds.IDENTITIES | stablehlo_ops("reshape slice transpose")

@@ -20,6 +20,7 @@ from tenzr_mlir.plan.plan import Plan, revised
 from tenzr_mlir.planner.candidates import starting_plans, with_whole_kernels
 from tenzr_mlir.planner.mesh_planner import MeshPlanner
 from tenzr_mlir.planner.microbatch_counts import MicrobatchCounts
+from tenzr_mlir.planner.scoreboard import Scoreboard
 from tenzr_mlir.planner.selection import Selection
 from tenzr_mlir.sharding.mesh import describe_mesh
 from tenzr_mlir.support.errors import TenzrError, located, quote, some, warn
@@ -120,14 +121,14 @@ def autoshard(
         # The user's own `jax.jit` would not run the microbatches of a plan of arguments.
         is_free = pins.microbatches is None and not arguments_only
         counts = MicrobatchCounts(lambda: pins.batch) if is_free else None
-        selection = Selection(planners, scorer, limit, counts, say)
+        selection = Selection(planners, board := Scoreboard(scorer, limit, counts, say))
         found = selection.without_constraints() if arguments_only else selection.with_constraints()
         chosen, footprint = found.chosen, found.footprint
         if footprint and limit is not None and footprint.memory.peak > limit:
             obstacle = counts.obstacle if counts else None
             raise scorer.refusal(chosen.plan, footprint, limit, chosen.planner.pinned, obstacle)
         bare = revised(chosen.plan, values=(), microbatches=None)
-        alone = None if bare == chosen.plan else selection.estimate(bare)
+        alone = None if bare == chosen.plan else board.estimate(bare)
 
     say(comparison(found))
     if idle := describe_idle_axes(chosen):

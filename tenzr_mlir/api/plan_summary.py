@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from tenzr_mlir.api.plan_scorer import PlanScorer
 from tenzr_mlir.cost.hardware import platform_of
 from tenzr_mlir.model.types import describe_bytes
-from tenzr_mlir.planner.selection import Selected
+from tenzr_mlir.planner.scoreboard import Selected
 from tenzr_mlir.planner.shortlist import REVIEWABLE_LINES, Candidate, Score
 from tenzr_mlir.report.text_width import aligned
 from tenzr_mlir.report.words import describe_hardware, describe_seconds

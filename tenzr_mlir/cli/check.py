@@ -6,7 +6,7 @@ from typing import Any
 
 from tenzr_mlir.api.check import CheckReport, ResultCheck, check
 from tenzr_mlir.api.program import Program
-from tenzr_mlir.cli.devices import with_devices
+from tenzr_mlir.cli.device_fallback import with_devices
 from tenzr_mlir.plan.folding import fold_all
 from tenzr_mlir.report.terminal import Terminal
 from tenzr_mlir.sharding.spec import describe_spec

@@ -15,7 +15,7 @@ from jax.experimental import multihost_utils
 
 from tenzr_mlir.api.feed import Feed
 from tenzr_mlir.api.program import Program, artifact_of
-from tenzr_mlir.cli.devices import with_devices
+from tenzr_mlir.cli.device_fallback import with_devices
 from tenzr_mlir.model.types import describe_type
 from tenzr_mlir.report.terminal import Terminal
 from tenzr_mlir.runtime.comparing import default_tolerance, widened

@@ -10,9 +10,9 @@
    cost model becomes an *edge*, whose cost depends on the choices at its two ends.
 4. `solve/` looks for the choices of least total cost. It changes one mesh axis at a time, and finds
    the best such change to all classes at once with an integer program.
-5. `simple_plans` sketches the plans that any model has, such as FSDP, from its logical
-   `dimensions`. `emit/` sketches the solver's choices, and turns any sketch into rules.
-6. `selection` scores those plans, and `shortlist` says which one is taken.
+5. `simple_plans` sketches the plans that any model has, such as FSDP, from its
+   `logical_dimensions`. `emit/` sketches the solver's choices, and turns any sketch into rules.
+6. `selection` puts the plans that are worth it on the `scoreboard`, and `shortlist` takes one.
 7. With a memory limit, a compiler or else the estimate counts that plan's peak. If it is too high,
    the plan gets microbatches, or `memory_limit` corrects the model of memory and goes back to 4.
 

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 
 from tenzr_mlir.factors.axes import Axes, num_shards
 from tenzr_mlir.factors.op_strategy import merge_proposals
-from tenzr_mlir.planner.dimensions import Dimension, Dimensions
+from tenzr_mlir.planner.logical_dimensions import Dimension, Dimensions
 from tenzr_mlir.planner.problem.problem import Choices, Problem
 
 _OFTEN = 1 / 10  # of the flops. Experts have most of them, and do not split the batch.

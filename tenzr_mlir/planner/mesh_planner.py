@@ -14,10 +14,10 @@ from tenzr_mlir.opgraph.graph import Op, Value
 from tenzr_mlir.opgraph.specialize import Specialization
 from tenzr_mlir.plan.plan import Plan
 from tenzr_mlir.planner.data_arguments import usual_axes, with_data_as_used
-from tenzr_mlir.planner.dimensions import Dimensions
 from tenzr_mlir.planner.emit.plan_writer import PlanWriter
 from tenzr_mlir.planner.emit.sketch import Sketch
 from tenzr_mlir.planner.emit.solution import Solution
+from tenzr_mlir.planner.logical_dimensions import Dimensions
 from tenzr_mlir.planner.pinned_module import ASSUMED_TRIP_COUNT, PinnedModule
 from tenzr_mlir.planner.problem.equal_shardings import equal_shardings
 from tenzr_mlir.planner.problem.problem import Choices, Problem

@@ -55,8 +55,9 @@ def worth_length(machine: Machine) -> float:
     return 1.1 if machine.chip else 1.03
 
 
-def choose(candidates: Sequence[Candidate], machine: Machine) -> Candidate:
+def choose(candidates: Sequence[Candidate]) -> Candidate:
     """Returns the simplest and leanest that is as good as the best, and as any simple plan."""
+    machine = candidates[0].planner.problem.machine
     unsplit = [each for each in candidates if each.microbatches == 1]
     if _least_seconds(unsplit) <= _least_seconds(candidates) * AS_GOOD:
         candidates = unsplit

@@ -13,7 +13,7 @@ from support import MESH, assert_close, export, mlp, mlp_inputs, normal, specs, 
 
 import tenzr_mlir as tz
 from tenzr_mlir.cost.machine import Machine
-from tenzr_mlir.planner.selection import Selection
+from tenzr_mlir.planner.selection import _model_axes_to_try
 from tenzr_mlir.planner.shortlist import choose
 from tenzr_mlir.planner.simple_plans import SimplePlan, Split, State, sketch_of
 
@@ -106,11 +106,9 @@ def test_the_batch_is_found_by_structure_alone():
 
 
 def test_hybrids_keep_a_data_axis_even_if_the_solver_has_none():
-    selection, tried = Selection([], SimpleNamespace(estimate=print), None, None, print), []
-    selection._add_simple = lambda _, plan: tried.append(plan.name)
-    selection._add_hybrids(SimpleNamespace(mesh=MESH), ("data", "model"))
-    assert {"FSDP + tensor parallel", "tensor parallel"} < set(tried)
-    assert len(set(tried)) == len(tried)
+    planner = planner_on_mesh(dense())
+    assert _model_axes_to_try(planner, ("data", "model")) == [("model",), ("data", "model")]
+    assert _model_axes_to_try(planner, ()) == []
 
 
 def test_a_rule_names_the_weights_of_a_train_state_and_not_the_larger_data():
@@ -125,6 +123,10 @@ def test_a_rule_names_the_weights_of_a_train_state_and_not_the_larger_data():
 
 
 class Row:
+    planner = SimpleNamespace(
+        problem=SimpleNamespace(machine=Machine(tz.Hardware.preset("h100"), MESH))
+    )
+
     def __init__(self, name, seconds, lines, peak=1):
         self.name, self.seconds, self.lines, self.peak = name, seconds, lines, peak
         self.is_simple, self.microbatches = name != "searched", 1
@@ -143,7 +145,7 @@ class Row:
 )
 def test_the_choice(searched, winner):
     rows = [Row("ZeRO", 101, 9), Row("FSDP", 100, 20), searched]
-    assert choose(rows, Machine(tz.Hardware.preset("h100"), MESH)).name == winner
+    assert choose(rows).name == winner
 
 
 def test_arguments_only_costs_in_jit_what_it_says():

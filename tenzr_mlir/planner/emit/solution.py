@@ -2,7 +2,6 @@
 
 from functools import cached_property, partial
 
-from tenzr_mlir.planner.dimensions import Dimensions
 from tenzr_mlir.planner.emit.comments import comment_for
 from tenzr_mlir.planner.emit.constraint_chains import ConstraintChains
 from tenzr_mlir.planner.emit.outcome import intended_outcome
@@ -10,6 +9,7 @@ from tenzr_mlir.planner.emit.plan_writer import PlanWriter
 from tenzr_mlir.planner.emit.select_constraints import select_constraints
 from tenzr_mlir.planner.emit.sites import Constraints
 from tenzr_mlir.planner.emit.sketch import Sketch
+from tenzr_mlir.planner.logical_dimensions import Dimensions
 from tenzr_mlir.planner.problem.problem import Choices, Problem
 
 
