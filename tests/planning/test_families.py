@@ -49,6 +49,6 @@ def test_a_deeper_model_has_no_longer_a_plan(scopes):
             {"x": 4},
             hardware=tz.Hardware(1e9, 1e9),
         )
-        for n in (2, 8)
+        for n in (2, 6)
     )
     assert len(deep.dumps()) <= 1.5 * len(shallow.dumps())

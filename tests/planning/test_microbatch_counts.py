@@ -6,7 +6,7 @@ import pytest
 from support import assert_close, export, normal, tenzr
 
 import tenzr_mlir as tz
-from tenzr_mlir.planner.selection import Selection
+from tenzr_mlir.planner.scoreboard import Scoreboard
 
 OPTIONS = {"hardware": tz.Hardware(flops=1e9, bandwidth=1e9), "compiler": "none"}
 INPUTS = {"up": normal(8, 64), "down": normal(64, 8)}, normal(2048, 8), normal(2048, 8)
@@ -41,14 +41,14 @@ def test_a_simple_plan_gets_microbatches_even_if_a_searched_one_came_first():
         fields = {"seconds": seconds, "peak": peak, "microbatches": count}
         return SimpleNamespace(plan=(name, count), is_simple=name != "searched", **fields)
 
-    selection = Selection([], SimpleNamespace(estimate=print, compiles=False), 10, None, print)
-    selection._add_with_more_microbatches = lambda each: selection._add(
+    board = Scoreboard(SimpleNamespace(estimate=print, compiles=False), 10, None, print)
+    board._add_in_more_microbatches = lambda each: board.add(
         row(each.plan[0], each.seconds + 1, 5, 4)
     )
     for each in (row("searched", 99.9, 20), row("FSDP", 100, 20), row("ZeRO", 100.5, 20)):
-        selection._add(each)
-    selection._add_microbatched()
-    assert [each.plan for each in selection._may_fit()] == [("searched", 4), ("FSDP", 4)]
+        board.add(each)
+    board.add_in_microbatches()
+    assert [each.plan for each in board.may_fit()] == [("searched", 4), ("FSDP", 4)]
 
 
 def test_the_batchs_arguments_fold_into_one_pattern():

@@ -21,16 +21,10 @@ EAGER = tz.Hardware(flops=1e6, bandwidth=1e8)  # splitting always pays
 TINY = Llama(layers=2, width=32, heads=4, kv_heads=4, hidden=48, vocabulary=40, batch=8, length=12)
 
 
-@cache
-def planned(model, devices, **options):
-    lines = []
-    options |= {"hardware": "h100", "compiler": "none", "progress": lines.append}
-    return tz.autoshard(model.export(), devices, **options), lines
-
-
 def test_a_scanned_llama_gets_fsdp_in_a_few_lines_that_outlive_its_batch():
-    model = Llama(batch=16)
-    found, said = planned(model, 8)
+    model, said = Llama(batch=16), []
+    exported = model.export()
+    found = tz.autoshard(exported, {"x": 8}, hardware="h100", compiler="none", progress=said.append)
     table = next(each for each in said if each.startswith("Plan ")).splitlines()
     assert [row.split("  ")[0] for row in table[1:4]] == ["data parallel", "ZeRO", "FSDP"]
     assert table[1].endswith("over the memory limit") and table[3].endswith("chosen")
@@ -41,7 +35,7 @@ def test_a_scanned_llama_gets_fsdp_in_a_few_lines_that_outlive_its_batch():
     assert all(spec[0] == [] for path, spec in placed.items() if "/layers/" in path)
     alone = tz.Plan(found.mesh, found.args, found.results)
     seconds = [
-        tz.explain(tz.shard(model.export(), each), hardware="h100").step_seconds
+        tz.explain(tz.shard(exported, each), hardware="h100").step_seconds
         for each in (found, alone)
     ]
     assert f"{seconds[1] / seconds[0]:.2f} times as long" in found.comment
