@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from generated import generate
 from generated.compare import difference, unsharded_result
 from generated.coverage import reached
@@ -13,12 +14,14 @@ def numbers(*arguments):
     return python("-m", "generated", "numbers", *arguments, cwd=benchmarks)
 
 
+@pytest.mark.slow
 def test_programs_give_the_unsharded_numbers_under_every_kind_of_plan():
     finished = numbers("--seeds", "0..15")
     assert finished.returncode == 0, finished.stdout + finished.stderr
     assert "16 programs, 48 runs" in finished.stdout
 
 
+@pytest.mark.slow
 def test_windows_give_the_unsharded_numbers():
     ops = ("pad", "sum_pool", "convolution", "dynamic_update_slice", "fft")
     finished = numbers("--seeds", "0..29", "--plans", "random", "--ops", *ops)

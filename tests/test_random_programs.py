@@ -1,5 +1,6 @@
 import jax
 import jax.numpy as jnp
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import MESH, assert_close, assert_layout, export, normal
@@ -69,6 +70,7 @@ def build(program):
 
 @settings(max_examples=60)
 @given(st.lists(PROGRAMS, min_size=2, max_size=3), st.booleans(), PLANS)
+@pytest.mark.slow
 def test_random_programs_under_random_plans(steps, differentiate, plan):
     model = build(("scope", steps))
     function = jax.grad(lambda x, w: jnp.sin(model(x, w)).sum()) if differentiate else model

@@ -19,6 +19,7 @@ def measured(program):
 
 
 @pytest.mark.parametrize(("recipe", "scanned"), [("megatron", False), ("fsdp", True)])
+@pytest.mark.slow
 def test_a_train_step(recipe, scanned):
     step = jax.jit(transformer.make_step(), donate_argnums=(0, 1))
     exported = jax.export.export(step)(*transformer.example_inputs(scanned=scanned))
@@ -38,6 +39,7 @@ def test_a_train_step(recipe, scanned):
     assert estimate.memory.peak == pytest.approx(counted.peak, rel=0.3)
 
 
+@pytest.mark.slow
 def test_the_peak_of_a_module_that_transposes_all_its_weights_first(public_models):
     source = tz.load(public_models / "pt_bert.mlir.bc")
     rules = {(3072, 768): ["model"], (768, 3072): [None, "model"], (768, 768): ["model"]}

@@ -51,6 +51,7 @@ def test_plain_stablehlo_on_virtual_devices():
     assert_close(np.load("y.npz")["result"], mlp(PARAMS, X))
 
 
+@pytest.mark.slow
 def test_types_symbols_donation_and_unused_arguments():
     def model(state, unused, key, ids):
         return {"state": state + 1, "draw": jax.random.uniform(key, ids.shape) + ids, "key": key}
@@ -197,6 +198,7 @@ def test_copies_that_differ_between_processes_are_refused(start_two, folder):
 
 
 @pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.slow
 def test_a_killed_peer_ends_the_other_with_no_output(start_two, folder, victim):
     children = start_two("--repeat", "100000000", "--timeout", "10")
     for child in children:

@@ -214,6 +214,7 @@ def test_the_command_gives_the_same_plan_each_time(tmp_path):
 
 @pytest.mark.parametrize("name", ["pt_bert.mlir.bc", "searchless_chess_9m.mlir.bc"])
 @pytest.mark.filterwarnings("ignore::tenzr_mlir.TenzrWarning")
+@pytest.mark.slow
 def test_modules_by_other_authors(name, public_models):
     source = tz.load(public_models / name)
     found = tz.autoshard(source, {"x": 4}, hardware=EAGER)

@@ -16,6 +16,7 @@ HARDWARE = tz.Hardware(flops=1e9, bandwidth={"data": 2e8, "model": 1e9})
 
 
 @pytest.mark.parametrize("family", TINY)
+@pytest.mark.slow
 def test_numbers_and_cost(family):
     model = TINY[family]
     exported = model.export()
@@ -42,6 +43,7 @@ def test_numbers_and_cost(family):
 
 
 @pytest.mark.parametrize("scopes", [True, False])
+@pytest.mark.slow
 def test_a_deeper_model_has_no_longer_a_plan(scopes):
     shallow, deep = (
         tz.autoshard(

@@ -12,6 +12,7 @@ from support import ROOT, assert_layout
 import tenzr_mlir as tz
 
 
+@pytest.mark.slow
 def test_the_fsdp_loss_curve_follows_the_unsharded_one():
     sharded = flax_fsdp.sharded_step()
     params, losses = flax_fsdp.train(sharded)
@@ -22,6 +23,7 @@ def test_the_fsdp_loss_curve_follows_the_unsharded_one():
     assert_layout(params["params"]["Dense_0"]["bias"], mesh=sharded.mesh)
 
 
+@pytest.mark.slow
 def test_from_eight_devices_to_four(tmp_path):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     script = ROOT / "examples" / "retarget.sh"

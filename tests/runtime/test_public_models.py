@@ -41,6 +41,7 @@ def test_chess(public_models):
     assert not [v.scope for v in program.values if v.scope.count("layer_norm") > 1]
 
 
+@pytest.mark.slow
 def test_bert(public_models):
     program = tz.load(public_models / "pt_bert.mlir.bc")
     wide = [each.path for each in program.arguments if each.shape == (3072, 768)]
