@@ -19,6 +19,7 @@ from itertools import product
 from typing import NamedTuple
 
 from tenzr_mlir.planner.emit.sketch import Sketch
+from tenzr_mlir.planner.emit.solution import Solution
 from tenzr_mlir.planner.memory_limit import meet_memory_limit
 from tenzr_mlir.planner.mesh_planner import MeshPlanner
 from tenzr_mlir.planner.problem.problem import Choices
@@ -56,7 +57,7 @@ class Selection:
         searched = cache(lambda own: board.score(_SEARCHED, planner, planner.solution(own).full))
         ops, gain = len(planner.problem.graph.ops), self._promised_gain(solution.intended_seconds)
         if ops < _LARGE_OPS or gain > AS_GOOD:
-            board.add(board.score(_SEARCHED_SHORT, planner, solution.short))
+            self._add_short(planner, solution)
         is_in_reach = bool(board.may_fit()) or not board.is_over(
             planner.peak_model.estimated_peak(choices) / ESTIMATE_SLACK
         )
@@ -72,7 +73,8 @@ class Selection:
         if is_held_back or not board.best_fits():
             found = meet_memory_limit(planner, board.limit, searched, board.count)
             board.add(found.candidate)
-            board.add(board.score(_SEARCHED_SHORT, planner, planner.solution(found.choices).short))
+            self._add_short(planner, planner.solution(found.choices))
+            board.add_in_microbatches()
         return board.settle()
 
     def without_constraints(self) -> Selected:
@@ -163,6 +165,10 @@ class Selection:
             return None
         sketch = sketch if is_constrained else sketch.arguments_only()
         return board.add(board.score(plan.name, planner, sketch, is_simple=True))
+
+    def _add_short(self, planner: MeshPlanner, solution: Solution) -> None:
+        if solution.is_short_reliable:
+            self._board.add(self._board.score(_SEARCHED_SHORT, planner, solution.short))
 
     def _promised_gain(self, intended_seconds: float) -> float:
         """Returns how many times as long as the solver's choices the best plan so far takes.

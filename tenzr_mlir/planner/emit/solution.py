@@ -35,6 +35,12 @@ class Solution:
         return self._sketch(chains.constraints_at(results))
 
     @cached_property
+    def is_short_reliable(self) -> bool:
+        """Whether XLA is sure to partition the short sketch's products as the estimate says."""
+        trial = self._writer.run_trial(self._signature, self.short.constraints)
+        return not any(op.flops for op in trial.outcome.unreliable)
+
+    @cached_property
     def full(self) -> Sketch:
         run_trial = partial(self._writer.run_trial, self._signature)
         trial = select_constraints(self._problem, self._intended, self._writer.can_name, run_trial)
