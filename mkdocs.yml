@@ -33,7 +33,9 @@ nav:
       - kernels.md
       - microbatches.md
       - retargeting.md
+      - checking.md
       - running.md
+      - jit.md
       - explain.md
       - time.md
       - compilers.md
