@@ -6,6 +6,7 @@ from tenzr_mlir.ir.bindings import ir
 from tenzr_mlir.ir.ops import attribute_value
 from tenzr_mlir.ir.serialization import verify
 from tenzr_mlir.kernels.targets import CUSTOM_CALL, is_kernel
+from tenzr_mlir.model.compiler_options import record_options, recorded_options
 from tenzr_mlir.model.export_signature import ExportSignature
 from tenzr_mlir.model.model import Model
 from tenzr_mlir.model.propagated import propagated_signature
@@ -65,6 +66,7 @@ def apply_plan(
     # They see the step on its whole batch, so it is split into microbatches only after them.
     with located(around.name):
         earlier = recorded_microbatches(module)
+        kept_options = recorded_options(module) if plan.existing == "keep" else {}
         op_index = normalize(module, plan.mesh, replace=plan.existing == "replace", merge=True)
         if export_signature is None and _has_recorded_paths(module, plan):
             export_signature = recorded_signature(module)
@@ -88,6 +90,7 @@ def apply_plan(
         annotate_signature(model, resolution, mesh)
         record_signature(module, model.signature)
         module.attributes[PLAN_RECORD] = ir.StringAttr.get(plan.dumps(), module.context)
+        record_options(module, {**kept_options, **plan.compiler_options})
         verify(module, "Shardy rejects the sharded module")
         if kernels:
             notes = split_kernels(module, export_signature, mesh)

@@ -6,6 +6,7 @@ from tenzr_mlir.api.load import load
 from tenzr_mlir.api.program import artifact_of
 from tenzr_mlir.ir.op_index import OpIndex
 from tenzr_mlir.kernels.targets import CUSTOM_CALL
+from tenzr_mlir.model.compiler_options import recorded_options
 from tenzr_mlir.model.guards import remove_guards
 from tenzr_mlir.model.model import Model
 from tenzr_mlir.passes.import_gspmd import import_gspmd
@@ -43,4 +44,5 @@ def extract_plan(source: Any) -> Plan:
         if microbatches is None and plan.microbatches and plan.microbatches.count == 1:
             microbatches = plan.microbatches  # it leaves no loop
         kernels = plan.kernels or declared_rules(op_index.of_kind(CUSTOM_CALL))
-        return revised(plan, kernels=kernels, microbatches=microbatches)
+        options = recorded_options(module.operation)
+        return revised(plan, kernels=kernels, microbatches=microbatches, compiler_options=options)

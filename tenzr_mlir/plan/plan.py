@@ -7,6 +7,7 @@ from dataclasses import replace
 from types import MappingProxyType
 from typing import Any, NoReturn
 
+from tenzr_mlir.model.compiler_options import CompilerOptions, checked_options
 from tenzr_mlir.plan import toml
 from tenzr_mlir.plan.kernel_rule import KernelRule, kernel_table
 from tenzr_mlir.plan.labels import kernel_rule_label, path_rule_label, value_rule_label
@@ -60,6 +61,8 @@ class Plan:
         values: Rules for values inside the module.
         kernels: How custom calls may be split and what they cost, as KernelRules or dicts.
         microbatches: To run the batch in parts: Microbatches, or a dict of `count` and `args`.
+        compiler_options: Options for XLA, as `jax.jit` takes them. The sharded program is run and
+            costed under these.
         axes: Logical names that specs may use, each for an axis, several axes or None.
         unmatched: For arguments no rule names: "open", "replicate", "propagate" or "error".
         existing: For shardings already in the module: "keep" or "replace".
@@ -76,6 +79,7 @@ class Plan:
     values: tuple[Rule, ...]
     kernels: tuple[KernelRule, ...]
     microbatches: Microbatches | None
+    compiler_options: CompilerOptions
     axes: Mapping[str, tuple[Axis, ...]]
     unmatched: str
     existing: str
@@ -97,6 +101,7 @@ class Plan:
         comment: str | None = None,
         kernels: Iterable[KernelRule | Mapping[str, Any]] = (),
         microbatches: Microbatches | Mapping[str, Any] | None = None,
+        compiler_options: CompilerOptions | None = None,
     ) -> None:
         state = vars(self)  # __setattr__ refuses every assignment
         state["_file"] = None
@@ -110,6 +115,8 @@ class Plan:
         tables = enumerate(as_list(kernels, "kernels"), start=1)
         state["kernels"] = tuple(_kernel_rule(number, table) for number, table in tables)
         state["microbatches"] = as_microbatches(microbatches)
+        with located("[compiler_options]"):
+            state["compiler_options"] = MappingProxyType(checked_options(compiler_options))
         chosen = {"unmatched": unmatched, "existing": existing, "indivisible": indivisible}
         state.update({name: one_of(name, chosen[name], POLICIES[name]) for name in POLICIES})
 
@@ -153,10 +160,10 @@ class Plan:
             TOML, in which control characters are escaped. Equal plans give equal text.
         """
         policies = {name: getattr(self, name) for name in POLICIES}
-        version = toml.KERNELS_VERSION if self.kernels else toml.FIRST_VERSION
+        needed = (version for table, version in toml.TABLE_VERSIONS.items() if getattr(self, table))
         return toml.render(
             {
-                "version": toml.MICROBATCHES_VERSION if self.microbatches else version,
+                "version": max(needed, default=toml.FIRST_VERSION),
                 "comment": self.comment,
                 "device_ids": custom_order(self.mesh),
                 **{name: value for name, value in policies.items() if value != POLICIES[name][0]},
@@ -165,6 +172,7 @@ class Plan:
                 "mesh": axis_sizes(self.mesh),
                 "axes": {name: plain_dims(PartitionSpec(to))[0] for name, to in self.axes.items()},
                 "microbatches": microbatches_table(self.microbatches),
+                "compiler_options": self.compiler_options,
                 "args": {key: _entry(rule) for key, rule in self.args.items()},
                 "results": {key: _entry(rule) for key, rule in self.results.items()},
             },

@@ -16,17 +16,16 @@ from tenzr_mlir.sharding import Mesh
 from tenzr_mlir.sharding.mesh import as_mesh
 from tenzr_mlir.support.errors import TenzrError, located, quote, suggest
 
-FIRST_VERSION = 1
-KERNELS_VERSION = 2
-MICROBATCHES_VERSION = VERSION = 3
-"""A plan is written in the oldest version that can hold it, so that older releases read it."""
+FIRST_VERSION, VERSION = 1, 4
+TABLE_VERSIONS = {"kernels": 2, "microbatches": 3, "compiler_options": 4}
+"""The version that brought each table. A plan is written in the oldest that can hold it."""
 MAX_BYTES = 2**24  # far above any real plan; it stops a model that is passed as one
 # The Unicode categories that are written as escapes, because they can drive a terminal or make a
 # line read differently in an editor: controls, format characters such as the bidirectional
 # overrides, and the line and paragraph separators.
 _INVISIBLE = ("Cc", "Cf", "Zl", "Zp")
 _RULE_KINDS = ("spec", "like", "largest")
-_TABLES = ("mesh", "axes", "args", "results", "values", "kernels", "microbatches")
+_TABLES = ("mesh", "axes", "args", "results", "values", *TABLE_VERSIONS)
 
 
 def decode(data: bytes) -> str:
@@ -50,11 +49,12 @@ def parse(text: str, policies: Collection[str]) -> dict[str, Any]:
             "A later version needs a later tenzr-mlir."
         )
     _check_placement(document, settings)
-    if "microbatches" in document and version < MICROBATCHES_VERSION:
-        raise TenzrError(
-            f"A plan of version = {version} has no [microbatches]. "
-            f"Write version = {MICROBATCHES_VERSION}, or leave the version out."
-        )
+    for table in ("microbatches", "compiler_options"):  # [[kernels]] is read in any version
+        if table in document and version < TABLE_VERSIONS[table]:
+            raise TenzrError(
+                f"A plan of version = {version} has no [{table}]. "
+                f"Write version = {TABLE_VERSIONS[table]}, or leave the version out."
+            )
     document["mesh"] = _mesh(document.get("mesh"), document.pop("device_ids", None))
     for table in ("args", "results"):
         if isinstance(document.get(table), dict):

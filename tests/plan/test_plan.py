@@ -103,7 +103,7 @@ def test_other_encodings_are_named(tmp_path, encoding):
         ("", r"needs a \[mesh\] table"),
         ("[mesh]", "needs an axis"),
         ('version = "1"\n' + HEAD, "version is an integer"),
-        ("version = 4\n" + HEAD, "version = 3, not 4"),
+        ("version = 5\n" + HEAD, "version = 4, not 5"),
         ("unmatchd = 'open'\n" + HEAD, 'Did you mean "unmatched"'),
         ("unmatched = 'replicated'\n" + HEAD, 'one of: "open", "replicate"'),
         ("device_ids = [0, 1]\n" + HEAD, "device_ids: The mesh has room for 8"),

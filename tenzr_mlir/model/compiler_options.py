@@ -1,0 +1,72 @@
+"""Options for XLA's compiler, and the attribute in which a sharded module keeps them.
+
+They decide how XLA schedules a step, and so how much memory it takes. So they travel with the
+module, and whoever compiles it, to run it or to count its costs, applies the same ones.
+"""
+
+import math
+import re
+from collections.abc import Mapping
+
+from tenzr_mlir.ir.bindings import ir
+from tenzr_mlir.ir.ops import attribute, entries, remove_attribute
+from tenzr_mlir.sharding.coercion import is_integer, is_text
+from tenzr_mlir.support.errors import TenzrError, located, quote
+
+OPTIONS_RECORD = "tenzr.compiler_options"
+"""On the module: a dictionary of the options. A module that has none lacks it."""
+
+OptionValue = bool | int | float | str
+CompilerOptions = Mapping[str, OptionValue]
+
+_EXAMPLE = "xla_gpu_enable_triton_gemm = false"
+
+
+def checked_options(given: object) -> dict[str, OptionValue]:
+    """Returns the options sorted by name. Only XLA knows which names exist, when it compiles."""
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping):
+        raise TenzrError(f"Expected a table of options, such as {_EXAMPLE}; not {quote(given)}.")
+    for name in given:
+        if not is_text(name) or not re.fullmatch(r"[a-z][a-z0-9_]*", name):
+            raise TenzrError(f"{quote(name)} is no option's name. Write them as in {_EXAMPLE}.")
+        if name.startswith("xla_dump"):
+            raise TenzrError(f"{name} does not change the program. Set it in XLA_FLAGS.")
+    return {name: _checked_value(name, given[name]) for name in sorted(given)}
+
+
+def _checked_value(name: str, value: object) -> OptionValue:
+    if isinstance(value, bool) or is_text(value):
+        return value
+    if is_integer(value) and -(2**63) <= value < 2**63:
+        return int(value)
+    if isinstance(value, float) and math.isfinite(value):
+        return float(value)
+    raise TenzrError(f"{name} must be true, false, a number or a string; not {quote(value)}.")
+
+
+def record_options(module: ir.Operation, options: CompilerOptions) -> None:
+    def as_attribute(value: OptionValue) -> ir.Attribute:
+        if isinstance(value, bool):
+            return ir.BoolAttr.get(value)
+        if isinstance(value, int):
+            return ir.IntegerAttr.get(ir.IntegerType.get_signless(64), value)
+        return ir.FloatAttr.get_f64(value) if isinstance(value, float) else ir.StringAttr.get(value)
+
+    remove_attribute(module, OPTIONS_RECORD)
+    if options:
+        with module.context:
+            record = {name: as_attribute(value) for name, value in options.items()}
+            module.attributes[OPTIONS_RECORD] = ir.DictAttr.get(record)
+
+
+def recorded_options(module: ir.Operation) -> dict[str, OptionValue]:
+    """Returns the options that the module is to be compiled with."""
+    if (record := attribute(module, OPTIONS_RECORD)) is None:
+        return {}
+    with located(OPTIONS_RECORD):
+        if not isinstance(record, ir.DictAttr):
+            raise TenzrError("Expected a dictionary of options.")
+        stored = entries(record).items()
+        return checked_options({name: getattr(held, "value", None) for name, held in stored})
