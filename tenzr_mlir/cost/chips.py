@@ -4,7 +4,10 @@ Rates are one way and for one device. An `Efficiency` is fitted to published ste
 generation of chip. All else is a maker's figure or a published measurement of that one quantity.
 """
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
+
+from tenzr_mlir.cost.precision import Format
 
 _GIB = 2**30
 GPU_MEMORY_FRACTION = 0.75
@@ -46,8 +49,16 @@ class Switched(NamedTuple):
     latency: float = 9e-6
 
 
+class FullMesh(NamedTuple):
+    """GPUs with no switch: each has one link to every other in its node."""
+
+    rate: float
+    """What one link achieves."""
+    latency: float = 9e-6
+
+
 class Torus(NamedTuple):
-    """TPUs: each has a link to its neighbours along every axis of its slice."""
+    """TPUs: each chip has a link to its neighbours along every axis of its slice."""
 
     rate: float
     """Of one link."""
@@ -56,17 +67,21 @@ class Torus(NamedTuple):
     """An axis wraps around, and so has two links, if its length is a multiple of this."""
     latency: float = 1e-6
     """Of one hop."""
+    devices_per_chip: int = 1
+    """They have consecutive ids, and share the chip's links."""
+    on_chip_rate: float = 0
+    """Of the link between them."""
 
 
 class Chip(NamedTuple):
-    flops: float
-    """Dense, in bf16."""
+    rates: Mapping[Format, float]
+    """The dense flops per second in each format that it has."""
     memory: int
     """What a program may use."""
     memory_bandwidth: float
     bandwidth: float
     """The nominal rate of all its links together."""
-    links: Switched | Torus
+    links: Switched | FullMesh | Torus
     node_size: int
     """The devices that those links join: a node, an NVLink rack, or a TPU's largest slice."""
     network_bandwidth: float
@@ -76,8 +91,10 @@ class Chip(NamedTuple):
     efficiency: Efficiency
     tile: int = 128
     """The side of the squares that its matrix units multiply."""
-    f32_flops: float | None = None
-    """A GPU's rate in f32 without rounding to TF32. A TPU has no such unit."""
+
+    @property
+    def flops(self) -> float:
+        return self.rates[Format.BF16]
 
 
 NETWORK_LATENCY = 3e-5
@@ -91,39 +108,73 @@ _V5E = Efficiency(0.95, 0.50, 0.97, 0.90, 0)
 _V5P = Efficiency(0.90, 0.50, 0.90, 0.90, 0)
 _V6E = Efficiency(0.70, 0.38, 0.90, 0.90, 0)
 _NVLINK3, _NVLINK4, _NVLINK5 = Switched(235e9), Switched(365e9), Switched(720e9)
-_XGMI = Switched(448e9 * 0.8)  # no measurement is at hand, so it takes the share that NVLink gets
+_XGMI = FullMesh(48e9)  # of a nominal 64e9
 
 
 def _usable(gpu: str) -> int:
     return int(DEVICE_MEMORY[gpu] * GPU_MEMORY_FRACTION)
 
 
-def _gpu(name: str, flops: float, f32_flops: float, *figures: Any) -> Chip:
-    return Chip(flops, _usable(name), *figures)._replace(f32_flops=f32_flops)
+def _gpu(name: str, rates: Mapping[Format, float], *figures: Any) -> Chip:
+    return Chip(rates, _usable(name), *figures)
 
 
-_A100 = _gpu("a100", 312e12, 19.5e12, 2039e9, 300e9, _NVLINK3, 8, 25e9, 32e9, _AMPERE)
-_H100 = _gpu("h100", 989e12, 67e12, 3350e9, 450e9, _NVLINK4, 8, 50e9, 64e9, _HOPPER)
-_B200 = _gpu("b200", 2250e12, 74e12, 7700e9, 900e9, _NVLINK5, 8, 50e9, 64e9, _BLACKWELL)
-_GB200 = _gpu("gb200", 2450e12, 80e12, 7900e9, 900e9, _NVLINK5, 72, 50e9, 225e9, _BLACKWELL)
+def _teraflops(**rates: float) -> dict[Format, float]:
+    return {Format(name): rate * 1e12 for name, rate in rates.items()}
+
+
+def _tpu_rates(bf16: float, **narrow: float) -> dict[Format, float]:
+    """A TPU makes f32 of three or six bf16 passes. f64 is taken as four f32 matmuls."""
+    return _teraflops(bf16=bf16, bf16_x3=bf16 / 3, f32=bf16 / 6, f64=bf16 / 24, **narrow)
+
+
+def _blackwell_rates(bf16: float, f32: float, **others: float) -> dict[Format, float]:
+    narrow = {"fp8": 2 * bf16, "mxfp8": 2 * bf16, "int8": 2 * bf16, "fp4": 4 * bf16}
+    wide = {"tf32": bf16 / 2, "f32": f32, "int32": f32 / 2, "f64": f32 / 2}
+    return _teraflops(bf16=bf16, **narrow | wide | others)
+
+
+_RATES = {
+    "a100": _teraflops(bf16=312, int8=624, tf32=156, f32=19.5, f64=19.5),
+    "h100": _teraflops(bf16=989, fp8=1978, int8=1978, tf32=494.5, f32=67, int32=33.5, f64=67),
+    "b200": _blackwell_rates(2250, 74),
+    "b300": _blackwell_rates(2250, 74, fp4=14000, int8=150, f64=1.25),
+    "gb200": _blackwell_rates(2450, 80),
+    "gb300": _blackwell_rates(2450, 80, fp4=15000, int8=165, f64=1.25),
+    "mi300x": _teraflops(bf16=1307, fp8_fnuz=2614, int8=2614, tf32=653.5, f32=163, f64=163),
+    "v5e": _tpu_rates(197, int8=394, int4=788),
+    "v5p": _tpu_rates(459, int8=918, int4=1836),
+    "v6e": _tpu_rates(918, int8=1836, int4=3672),
+    "7x": _tpu_rates(1153.5, fp8=2300),
+}
+_A100 = _gpu("a100", _RATES["a100"], 2039e9, 300e9, _NVLINK3, 8, 25e9, 32e9, _AMPERE)
+_H100 = _gpu("h100", _RATES["h100"], 3350e9, 450e9, _NVLINK4, 8, 50e9, 64e9, _HOPPER)
+_B200 = _gpu("b200", _RATES["b200"], 7700e9, 900e9, _NVLINK5, 8, 50e9, 64e9, _BLACKWELL)
+_GB200 = _gpu("gb200", _RATES["gb200"], 7900e9, 900e9, _NVLINK5, 72, 50e9, 225e9, _BLACKWELL)
 _ICI_V5E, _ICI_V5P, _ICI_V6E = Torus(45e9, 2, 16), Torus(90e9, 3, 4), Torus(90e9, 2, 16)
-_ICI_7X = Torus(45e9, 3, 4)  # a chip is two devices, which share its links
+_ICI_7X = Torus(90e9, 3, 4, devices_per_chip=2, on_chip_rate=6 * 90e9)
 CHIPS = {
     "a100-40gb": _A100._replace(memory=_usable("a100-40gb"), memory_bandwidth=1555e9),
     "a100": _A100,
     "h100": _H100,
     "h200": _H100._replace(memory=_usable("h200"), memory_bandwidth=4800e9),
     "b200": _B200,
-    "b300": _B200._replace(memory=_usable("b300"), network_bandwidth=100e9),
+    "b300": _B200._replace(rates=_RATES["b300"], memory=_usable("b300"), network_bandwidth=100e9),
     "gb200": _GB200,
-    "gb300": _GB200._replace(memory=_usable("gb300"), network_bandwidth=100e9),
-    "mi300x": _gpu("mi300x", 1307e12, 163e12, 5300e9, 448e9, _XGMI, 8, 50e9, 64e9, _HOPPER),
-    "tpu-v5e": Chip(197e12, int(15.75 * _GIB), 819e9, 200e9, _ICI_V5E, 256, 3.125e9, 16e9, _V5E),
-    "tpu-v5p": Chip(459e12, int(95.74 * _GIB), 2765e9, 600e9, _ICI_V5P, 6144, 6.25e9, 16e9, _V5P),
+    "gb300": _GB200._replace(
+        rates=_RATES["gb300"], memory=_usable("gb300"), network_bandwidth=100e9
+    ),
+    "mi300x": _gpu("mi300x", _RATES["mi300x"], 5300e9, 448e9, _XGMI, 8, 50e9, 64e9, _HOPPER),
+    "tpu-v5e": Chip(
+        _RATES["v5e"], int(15.75 * _GIB), 819e9, 200e9, _ICI_V5E, 256, 3.125e9, 16e9, _V5E
+    ),
+    "tpu-v5p": Chip(
+        _RATES["v5p"], int(95.74 * _GIB), 2765e9, 600e9, _ICI_V5P, 6144, 6.25e9, 16e9, _V5P
+    ),
     "tpu-v6e": Chip(
-        918e12, int(31.25 * _GIB), 1638e9, 400e9, _ICI_V6E, 256, 12.5e9, 32e9, _V6E, tile=256
+        _RATES["v6e"], int(31.25 * _GIB), 1638e9, 400e9, _ICI_V6E, 256, 12.5e9, 32e9, _V6E, tile=256
     ),
     "tpu7x": Chip(
-        1153.5e12, int(94.75 * _GIB), 3690e9, 300e9, _ICI_7X, 18432, 6.25e9, None, _V6E, tile=256
+        _RATES["7x"], int(94.75 * _GIB), 3690e9, 300e9, _ICI_7X, 18432, 6.25e9, None, _V6E, tile=256
     ),
 }

@@ -7,13 +7,12 @@ from typing import NamedTuple
 from tenzr_mlir.cost.chips import CHIPS, Chip
 from tenzr_mlir.cost.hardware import DEFAULT_AXIS, Hardware, check_axes, given_rates
 from tenzr_mlir.cost.network import wire_bytes
-from tenzr_mlir.cost.precision import DEFAULT, HIGH, HIGHEST, Precision
+from tenzr_mlir.cost.precision import Precision
 from tenzr_mlir.cost.topology import Path, path_of
 from tenzr_mlir.sharding import Mesh
 from tenzr_mlir.spmd.collective import ALL_GATHER, CollectiveOp
 
 _ROWS_AT_ONCE = 8  # a matrix unit streams its shortest dimension, and pads only the other two
-_PASSES_IN_BF16 = {DEFAULT: 1, HIGH: 3, HIGHEST: 6}
 
 
 class Work(NamedTuple):
@@ -22,8 +21,6 @@ class Work(NamedTuple):
     flops: int = 0
     nbytes: int = 0
     """What it reads and writes in the device's memory."""
-    element_bytes: float = 2
-    """Of a product's operands."""
     sides: tuple[int, ...] = ()
     """The m, n and k of a product. A custom call has none."""
     precision: Precision = Precision()
@@ -67,7 +64,8 @@ class Machine:
     def _flop_rate(self, chip: Chip, work: Work) -> float:
         if self._given.flops is not None:
             return self._given.flops
-        peak = _peak_flops(chip, work)
+        formats, passes = work.precision
+        peak = next(chip.rates[format] for format in formats if format in chip.rates) / passes
         if not work.sides:
             return peak * chip.efficiency.attention
         tiles = zip(sorted(work.sides), (_ROWS_AT_ONCE, chip.tile, chip.tile), strict=True)
@@ -86,19 +84,6 @@ class Machine:
         if latency is None:
             latency = path_of(chip, self.mesh, kind, axes, group_size).latency
         return Path(rate, latency)
-
-
-def _peak_flops(chip: Chip, work: Work) -> float:
-    """A TPU multiplies f32 in bf16 by default, and a GPU in TF32, at half the rate.
-
-    For all the bits of f32, a TPU takes several passes, and a GPU does without its tensor cores.
-    """
-    width, (level, passes) = work.element_bytes, work.precision
-    if width > 2 and chip.f32_flops is None:
-        return chip.flops / _PASSES_IN_BF16[level] / passes
-    if width > 2 and level == HIGHEST and chip.f32_flops:
-        return chip.f32_flops / passes
-    return chip.flops * 2 / max(width, 1) / passes
 
 
 def _chip_of(hardware: Hardware) -> Chip | None:

@@ -19,6 +19,7 @@ from tenzr_mlir.cost.precision import Precision, precision_of
 from tenzr_mlir.factors.axes import all_axes, num_shards
 from tenzr_mlir.factors.op_strategy import OpStrategy, project
 from tenzr_mlir.factors.sharding_rule import ShardingRule, factors_in
+from tenzr_mlir.kernels import scaled_matmul
 from tenzr_mlir.model.call_graph import MANUAL
 from tenzr_mlir.opgraph.graph import DATA_FLOW_EDGE, Op, OpGraph, Value
 from tenzr_mlir.opgraph.host_memory import placement_of
@@ -39,15 +40,15 @@ class KernelShape(NamedTuple):
     rule: ShardingRule
     nbytes: tuple[int, ...]
     """What it moves for each operand, and then for each result."""
-    element_bytes: float
-    is_product: bool
+    element_bytes: float = 0
+    is_product: bool = False
     precision: Precision = Precision()
 
     def work_under(self, strategy: OpStrategy) -> Work:
         tensors = zip(self.nbytes, (*strategy.operands, *strategy.results), strict=True)
         nbytes = sum(size // num_shards(all_axes(sharding)) for size, sharding in tensors)
         if not self.is_product:
-            return Work(strategy.flops, nbytes)
+            return Work(strategy.flops, nbytes, (), self.precision)
         rule, operands = self.rule, zip(self.rule.operands, strategy.operands, strict=True)
         axes = {f: each for operand in operands for f, each in project(rule, *operand).items()}
         lhs, rhs, result = (factors_in([each]) for each in (*rule.operands[:2], rule.results[0]))
@@ -55,7 +56,7 @@ class KernelShape(NamedTuple):
             math.prod(-(-rule.factor_sizes[f] // num_shards(axes.get(f, ()))) for f in factors)
             for factors in (result - rhs, result - lhs, (lhs | rhs) - result)
         )
-        return Work(strategy.flops, nbytes, self.element_bytes, (*sides,), self.precision)
+        return Work(strategy.flops, nbytes, (*sides,), self.precision)
 
 
 def kernels_of(graph: OpGraph, collectives: Collectives | None = None) -> dict[Op, KernelShape]:
@@ -73,12 +74,15 @@ def kernels_of(graph: OpGraph, collectives: Collectives | None = None) -> dict[O
         if not any(map(fusions.is_written, op.results)):
             fused.update((each, dict(islice(reads.items(), MAX_INPUTS))) for each in op.results)
         elif op.rule and fusions.is_copy(op):
-            kernels[op] = KernelShape(op.rule, (op.results[0].nbytes,) * 2, 0, False)
+            kernels[op] = KernelShape(op.rule, (op.results[0].nbytes,) * 2)
         elif op.rule and not (op.kind.endswith((DATA_FLOW_EDGE, ".constant")) or placement_of(op)):
-            is_product = bool(op.flops) and op.kernel is None
-            width, precision = precision_of(op)
+            # In a manual computation, only the kernel's own rule still has a matmul's factors.
+            scaled = op.kernel if op.name == scaled_matmul.TARGET else None
             kernels[op] = KernelShape(
-                op.rule, _with_results(op, nbytes), width, is_product, precision
+                scaled.rule if scaled else op.rule,
+                _with_results(op, nbytes),
+                is_product=bool(op.flops) and op.kernel is scaled,
+                precision=precision_of(op) if op.flops else Precision(),
             )
     return kernels
 

@@ -18,6 +18,7 @@ from tenzr_mlir.cost.chips import (
     NETWORK_LATENCY,
     TORUS_EFFICIENCY,
     Chip,
+    FullMesh,
     Switched,
     Torus,
 )
@@ -48,8 +49,11 @@ def _path_of_group(chip: Chip, mesh: Mesh, kind: str, group: Sequence[int]) -> P
         inside = Path(math.inf, 0)
     elif isinstance(chip.links, Switched):
         inside = Path(chip.links.rate, chip.links.latency)
+    elif isinstance(chip.links, FullMesh):  # a permute has one peer, and other kinds all the group
+        peers = 1 if kind == PERMUTE else len(local) - 1
+        inside = Path(chip.links.rate * peers, chip.links.latency)
     else:
-        inside = _on_torus(chip.links, min(mesh.size, chip.node_size), local, kind)
+        inside = _in_slice(chip.links, min(mesh.size, chip.node_size), local, kind)
     if nodes == 1:
         return inside
     nic, leaving = chip.network_bandwidth * NETWORK_EFFICIENCY, 1 - 1 / nodes
@@ -63,23 +67,41 @@ def _path_of_group(chip: Chip, mesh: Mesh, kind: str, group: Sequence[int]) -> P
 
 @cache
 def slice_shape(links: Torus, devices: int) -> tuple[int, ...]:
-    """Returns the shape of a slice of so many devices, which is as near to a cube as can be."""
-    shape, rest = [1] * links.axes, devices
+    """Returns the axes of a slice's torus of chips, and then the devices of one chip.
+
+    The torus is as near to a cube as can be.
+    """
+    per_chip = math.gcd(devices, links.devices_per_chip)
+    shape, rest = [1] * links.axes, devices // per_chip
     while rest > 1:
         prime = next(n for n in range(2, rest + 1) if rest % n == 0)
         shape[shape.index(min(shape))] *= prime
         rest //= prime
-    return tuple(sorted(shape))
+    return (*sorted(shape), per_chip)
 
 
-def _on_torus(links: Torus, devices: int, group: Sequence[int], kind: str) -> Path:
-    """Each axis of the torus that the group spreads along adds its links."""
-    shape = slice_shape(links, devices)
+def _in_slice(links: Torus, devices: int, group: Sequence[int], kind: str) -> Path:
+    """The devices of a chip share its links, as the GPUs of a node share its NICs."""
+    *shape, per_chip = slice_shape(links, devices)
+    members = Counter(device // per_chip for device in group)
+    together = min(members.values())
+    on_chip = links.on_chip_rate * TORUS_EFFICIENCY if together > 1 else math.inf
+    if len(members) == 1:
+        return Path(on_chip, links.latency)
+    rate, latency = _on_torus(links, shape, list(members), kind)
+    share = (1 if kind == ALL_TO_ALL else together) / per_chip
+    if kind != PERMUTE:  # a part of the wire bytes stays on the chip
+        share *= (1 - 1 / len(group)) / (1 - 1 / len(members))
+    return Path(min(rate * share, on_chip), latency)
+
+
+def _on_torus(links: Torus, shape: Sequence[int], chips: Sequence[int], kind: str) -> Path:
+    """Each axis of the torus that the chips spread along adds its links."""
     # A cube wraps only if all its sides do.
     may_wrap = links.axes == 2 or all(side % links.wraps_at == 0 for side in shape)
     count, hops, longest = 0.0, 0.0, 1
     for dim, side in enumerate(shape):
-        places = sorted({device // math.prod(shape[dim + 1 :]) % side for device in group})
+        places = sorted({chip // math.prod(shape[dim + 1 :]) % side for chip in chips})
         if len(places) > 1:
             stride = places[1] - places[0]  # so many groups share each link
             is_ring = may_wrap and side % links.wraps_at == 0 and len(places) * stride == side

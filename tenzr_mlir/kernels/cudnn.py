@@ -9,7 +9,6 @@ group can each be split. The configuration is JSON, and repeats the shape of the
 """
 
 import json
-import math
 from collections.abc import Sequence
 from itertools import product
 from typing import Any
@@ -21,32 +20,22 @@ from tenzr_mlir.kernels.kernel import Handling, Kernel, Labels, rule_of, shape_o
 from tenzr_mlir.kernels.targets import target_of
 from tenzr_mlir.support.errors import TenzrError
 
-PREFIX = "__cudnn$fmha"
+_PREFIX = "__cudnn$fmha"
 _VARIANTS = product(("Softmax", "ScaleBiasSoftmax"), ("", "Dropout"), ("", "Backward"))
 TARGETS = tuple(
-    PREFIX + each for each in (*map("".join, _VARIANTS), "SoftmaxF8", "SoftmaxBackwardF8")
+    _PREFIX + each for each in (*map("".join, _VARIANTS), "SoftmaxF8", "SoftmaxBackwardF8")
 )
 
-_CONFIG, _SECTION = "backend_config", "cudnn_fmha_backend_config"
+_CONFIG, SECTION = "backend_config", "cudnn_fmha_backend_config"
 # The backward pass has four products to the forward pass's two, and computes the scores again.
 _BACKWARD = 2.5
 _BATCH, _KEY_HEADS, _QUERY_HEADS = ("batch",), ("heads",), ("heads", "group")
 
 
-def attention_flops(scores: Shape, head_sizes: int, is_backward: bool, mask_type: str) -> int:
-    """Returns the flops for scores of batch x heads x queries x keys.
-
-    `head_sizes` is the query's plus the value's. A causal kernel skips half of the scores.
-    """
-    flops = 2 * math.prod(scores) * head_sizes * (_BACKWARD if is_backward else 1)
-    return round(flops / 2 if "CAUSAL" in mask_type else flops)
-
-
 def describe(call: ir.Operation) -> Kernel:
-    target, settings = target_of(call), _read_config(call)[_SECTION]
-    query, key, value = (shape_of(each) for each in list(call.operands)[:3])
-    scores, mask = _recorded_scores(settings), settings.get("mask_type", "")
-    flops = attention_flops(scores, query[-1] + value[-1], "Backward" in target, mask)
+    target, settings = target_of(call), _read_config(call)[SECTION]
+    query, key = (shape_of(operand) for operand in list(call.operands)[:2])
+    flops, mask = _flops(call, settings), settings.get("mask_type", "")
     if obstacle := _obstacle(call, settings):
         return Kernel(target, Handling.REFUSED, rule_of(call), flops, obstacle=obstacle)
     heads = _heads_dim(settings)
@@ -64,10 +53,40 @@ def describe(call: ir.Operation) -> Kernel:
 def update_config(call: ir.Operation) -> None:
     """Makes the scores' batch and heads those of the call's query, after that has changed."""
     config = _read_config(call)
-    query, settings = shape_of(call.operands[0]), config[_SECTION]
+    query, settings = shape_of(call.operands[0]), config[SECTION]
     sizes = query[0], query[_heads_dim(settings)]
     settings["intermediate_tensor_shape"]["dimensions"][:2] = map(str, sizes)
     call.attributes[_CONFIG] = ir.StringAttr.get(json.dumps(config), call.context)
+
+
+def _flops(call: ir.Operation, settings: dict[str, Any]) -> int:
+    """Padding and packing depend on the data, so every sequence counts at its full length."""
+    operands = list(call.operands)
+    batch, heads, queries, keys = _recorded_scores(settings)
+    first_query = 0
+    if settings.get("is_paged_attention"):  # JAX records the keys of one page
+        tables = (v for v in operands if isinstance(v.type.element_type, ir.IntegerType))
+        keys *= next(shape[2] for shape in map(shape_of, tables) if len(shape) == 4)
+        first_query = max(keys - queries, 0)  # in decoding, the queries are the newest tokens
+
+    def visible(lag: int) -> float:
+        """Returns the scores of the keys that come at least `lag` before their query."""
+        start = first_query - lag
+        return _causal_scores(start + queries, keys) - _causal_scores(start, keys)
+
+    if window := settings.get("sliding_window_length"):  # it ends at the query, whatever the mask
+        scores = visible(0) - visible(window)
+    else:
+        scores = visible(0) if "CAUSAL" in settings.get("mask_type", "") else queries * keys
+    head_sizes = shape_of(operands[0])[-1] + shape_of(operands[2])[-1]
+    passes = _BACKWARD if "Backward" in target_of(call) else 1
+    return round(2 * batch * heads * scores * head_sizes * passes)
+
+
+def _causal_scores(queries: int, keys: int) -> float:
+    """Returns the area under the diagonal, which starts at the first query and the first key."""
+    diagonal = min(max(queries, 0), keys)
+    return diagonal**2 / 2 + max(queries - keys, 0) * keys
 
 
 def _obstacle(call: ir.Operation, settings: dict[str, Any]) -> str:
@@ -122,7 +141,7 @@ def _recorded_scores(settings: dict[str, Any]) -> Shape:
 def _read_config(call: ir.Operation) -> dict[str, Any]:
     try:
         config = json.loads(attribute_value(call, _CONFIG))
-        _recorded_scores(config[_SECTION]), _heads_dim(config[_SECTION])
+        _recorded_scores(config[SECTION]), _heads_dim(config[SECTION])
     except (TypeError, ValueError, LookupError) as error:
         raise TenzrError(
             f"The {_CONFIG} of @{target_of(call)} is not the one that JAX writes: {error!r}."

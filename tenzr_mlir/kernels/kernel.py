@@ -60,6 +60,7 @@ def rule_of(
     results: Mapping[int, Labels] | None = None,
     sizes: Mapping[str, int] | None = None,
     summed: Set[str] = frozenset(),
+    unsplit: Set[str] = frozenset(),
 ) -> ShardingRule:
     """Returns a rule that splits only the factors in `sizes`, so by default nothing.
 
@@ -69,6 +70,7 @@ def rule_of(
         results: The same for results.
         sizes: The size of each factor that may be split.
         summed: Those of them that some result lacks, because it is a sum over them.
+        unsplit: Those of them that are never split, but share a dimension with one that may be.
     """
     given = sizes or {}
     # Shardy allows no factor of size 1 beside another.
@@ -90,9 +92,10 @@ def rule_of(
 
     inputs = mappings(list(call.operands), operands or {})
     outputs = mappings(list(call.results), results or {})
+    named = {factor_of[name] for name in unsplit if name in factor_of}
     return ShardingRule((*factor_sizes,), (*inputs,), (*outputs,)).updated(
         reduction=frozenset(factor_of[name] for name in summed if name in factor_of),
-        need_replication=frozenset(range(len(factor_of), len(factor_sizes))),
+        need_replication=frozenset(named.union(range(len(factor_of), len(factor_sizes)))),
     )
 
 

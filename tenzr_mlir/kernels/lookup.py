@@ -9,7 +9,7 @@ from tenzr_mlir.factors.sharding_rule import (
 )
 from tenzr_mlir.ir.bindings import ir
 from tenzr_mlir.ir.ops import attribute, nested_ops
-from tenzr_mlir.kernels import cudnn, pallas
+from tenzr_mlir.kernels import cudnn, linear_algebra, pallas, scaled_matmul
 from tenzr_mlir.kernels.declaration import declaration_of
 from tenzr_mlir.kernels.kernel import Handling, Kernel, rule_of
 from tenzr_mlir.kernels.targets import is_ffi, is_kernel, is_linear_algebra, target_of
@@ -20,6 +20,8 @@ TO_BE_SPLIT = "tenzr.to_be_split"
 
 def kernel_of(op: ir.Operation) -> Kernel | None:
     """Returns None for an op that is no kernel."""
+    if op.name in linear_algebra.OPS:
+        return linear_algebra.describe(op)
     if not is_kernel(op):
         return None
     known = _undeclared(op)
@@ -50,9 +52,13 @@ def _undeclared(call: ir.Operation) -> Kernel:
         return cudnn.describe(call)
     if target in pallas.TARGETS:
         return pallas.describe(call)
+    if target == scaled_matmul.TARGET and (kernel := scaled_matmul.describe(call)):
+        return kernel
+    if is_linear_algebra(call):
+        return linear_algebra.describe(call)
     # A manual computation cannot hold a tuple.
     has_tuples = any(isinstance(v.type, ir.TupleType) for v in (*call.operands, *call.results))
-    if not (is_linear_algebra(call) or has_tuples):
+    if not has_tuples:
         if (stated := attribute(call, RULE_ATTRIBUTE)) is not None:
             return Kernel(target, Handling.SPLIT, _only_independent(rule_from_attribute(stated)))
         if is_ffi(call):

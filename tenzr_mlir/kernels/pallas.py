@@ -38,8 +38,7 @@ def name_of_kernel(call: ir.Operation) -> str:
 
 
 def describe(call: ir.Operation) -> Kernel:
-    name, config = name_of_kernel(call), _json(attribute_value(call, "backend_config"))
-    stated = config.get("custom_call_config", {}).get("cost_estimate", {})
+    name, stated = name_of_kernel(call), _cost_estimate(call)
     flops = _attention_flops(call, name) or stated.get("flops")
     return Kernel(
         name,
@@ -50,6 +49,14 @@ def describe(call: ir.Operation) -> Kernel:
         obstacle=f"the grid of a Pallas kernel (@{target_of(call)}) is fixed when it is exported",
         remedy="To split it, call it under jax.shard_map and export again.",
     )
+
+
+def _cost_estimate(call: ir.Operation) -> dict[str, Any]:
+    """Mosaic keeps it in one place for GPUs, and in another for TPUs. Triton drops it."""
+    if held := entries(attribute(call, "mhlo.backend_config")).get("cost_estimate_json"):
+        return _json(getattr(held, "value", None))
+    config = _json(attribute_value(call, "backend_config"))
+    return dict(config.get("custom_call_config", {}).get("cost_estimate", {}))
 
 
 def _attention_flops(call: ir.Operation, name: str) -> int | None:

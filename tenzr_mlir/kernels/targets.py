@@ -15,7 +15,7 @@ _NOT_KERNELS = re.compile(
     r"|ApproxTopK|PartialReduce|TopK|AllocateBuffer|CreateBuffer|Pin|Unpin|MoveTo(Host|Device)"
     rf"|{PLACEMENT}|shape_assertion|ragged_all_to_all|(cu|hip|oneapi)_threefry\w+"
 )
-_LINEAR_ALGEBRA = re.compile(
+LINEAR_ALGEBRA = re.compile(
     r"(lapack|blas|cpu|ducc|dynamic_ducc|cu|cublas|cusolver|cusparse|hip|hip[a-z]+|oneapi\w*)_\w+"
     r"|Cholesky|Eigh|Qr|LuDecomposition|ProductOfElementaryHouseholderReflectors"
 )
@@ -31,7 +31,7 @@ def is_kernel(op: ir.Operation) -> bool:
 
 def is_linear_algebra(call: ir.Operation) -> bool:
     """Returns whether it is a routine of JAX's own, which XLA can split along its batch."""
-    return bool(_LINEAR_ALGEBRA.fullmatch(target_of(call)))
+    return bool(LINEAR_ALGEBRA.fullmatch(target_of(call)))
 
 
 def is_ffi(call: ir.Operation) -> bool:

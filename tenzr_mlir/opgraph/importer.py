@@ -30,9 +30,10 @@ from tenzr_mlir.ir.ops import (
     terminator,
 )
 from tenzr_mlir.ir.propagation import run_pipeline
-from tenzr_mlir.kernels.kernel import Kernel, rule_of
+from tenzr_mlir.kernels.kernel import Handling, Kernel, rule_of
+from tenzr_mlir.kernels.linear_algebra import OPS, is_routine
 from tenzr_mlir.kernels.lookup import TO_BE_SPLIT, kernel_of
-from tenzr_mlir.kernels.targets import CUSTOM_CALL, is_linear_algebra
+from tenzr_mlir.kernels.targets import CUSTOM_CALL
 from tenzr_mlir.model.call_graph import (
     BRANCHES,
     KERNEL_WRAPPER,
@@ -56,6 +57,7 @@ from tenzr_mlir.sharding import Mesh, PartitionSpec
 from tenzr_mlir.support.errors import TenzrError
 
 # Each device can make its own shard of these, under any sharding.
+_KERNELS = (CUSTOM_CALL, *OPS)
 _GENERATORS = ("constant", "iota")
 
 
@@ -130,8 +132,10 @@ class _Importer:
         elif kind == BARRIER:
             self._add_edges(node, results, nesting)
         else:
-            kernel = kernel_of(node.op) if kind == CUSTOM_CALL else None
+            kernel = kernel_of(node.op) if kind in _KERNELS else None
             rule = _kernel_rule(node, kernel) or self._rule(node, operands, results)
+            if rule and kernel:
+                rule = rule.updated(flops=kernel.flops or 0)
             kind = kind_of(node.op) if kind == CUSTOM_CALL else kind
             op = self._add_op(node, kind, rule, operands, results, nesting)
             op.kernel = kernel
@@ -251,10 +255,9 @@ class _Importer:
 
 def _kernel_rule(node: Node, kernel: Kernel | None) -> ShardingRule | None:
     """XLA runs a kernel whole, whatever rule it has, unless it is JAX's own linear algebra."""
-    if kernel is None or (is_linear_algebra(node.op) and kernel.flops is None):
+    if kernel is None or (kernel.handling is Handling.LEFT_TO_XLA and is_routine(node.op)):
         return None
-    rule = kernel.rule if TO_BE_SPLIT in node.op.attributes else rule_of(node.op)
-    return rule.updated(flops=kernel.flops or 0)
+    return kernel.rule if TO_BE_SPLIT in node.op.attributes else rule_of(node.op)
 
 
 def _live_ops(ops: list[Op], roots: list[Op]) -> list[Op]:

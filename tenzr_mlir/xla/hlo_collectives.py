@@ -7,7 +7,6 @@ its cost as zero.
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import cache
 
 from tenzr_mlir.model.types import MLIR_DTYPES, element_bytes
@@ -68,13 +67,9 @@ def _collectives(module: HloModule) -> Iterator[tuple[Instruction, int]]:
 
 
 def _as_synchronous(start: Instruction, kind: str) -> Instruction:
-    """Joins the two halves of an asynchronous collective. The first also returns its operands."""
-    if start.opcode == kind:
-        return start
-    for done in start.users:
-        if done.opcode == f"{kind}-done":
-            return replace(start, opcode=kind, results=done.results, users=done.users)
-    raise uncountable(f"a {start.opcode} that ends in another computation", "wire bytes")
+    if (joined := start.as_synchronous()).opcode != kind:
+        raise uncountable(f"a {start.opcode} that ends in another computation", "wire bytes")
+    return joined
 
 
 def _identity(collective: Instruction) -> tuple[str | None, str]:

@@ -1,4 +1,4 @@
-"""Counting the flops of the dots, convolutions and attention in a compiled HLO module.
+"""Counting the flops of matmuls, convolutions, attention and linear algebra in compiled HLO.
 
 An instruction that multiplies matrices in a way that is not known here is refused. Skipping it
 would show its cost as zero.
@@ -10,14 +10,18 @@ from collections.abc import Set
 
 from tenzr_mlir.factors.axes import Shape
 from tenzr_mlir.kernels import cudnn
+from tenzr_mlir.kernels.linear_algebra import fft_flops, routine_flops
+from tenzr_mlir.kernels.targets import LINEAR_ALGEBRA
 from tenzr_mlir.opgraph.op_ids import parse_path
 from tenzr_mlir.xla.hlo_parser import HloModule, Instruction, integers, uncountable
-from tenzr_mlir.xla.stand_ins import STAND_IN
+from tenzr_mlir.xla.stand_ins import STAND_IN, STATED_FLOPS
 
 # XLA calls these libraries for dots, convolutions and attention. Other targets say so by name.
 _MATMUL_TARGET = re.compile(r"^__(cublas|cudnn|hipblas|onednn)|triton|gemm|matmul", re.IGNORECASE)
-_CUBLAS = ("__cublas$gemm", "__cublas$lt$matmul", "__cublas$lt$matmul$f8")
+_CUBLAS = ("__cublas$gemm", "__cublas$lt$matmul")
 _FORWARD_CONVOLUTIONS = ("__cudnn$convForward", "__cudnn$convBiasActivationForward")
+_SOLVERS = ("triangular-solve", "cholesky", "__cublas$triangularSolve", "__cusolver$cholesky")
+_MULTIPLIES_NOTHING = ("__cudnn$norm", "__cudnn$convReorderFilter")
 
 
 def count_flops(
@@ -31,20 +35,33 @@ def count_flops(
         skipped: The ids of the source's ops whose instructions the caller counts otherwise.
     """
     return sum(
-        _flops(each, dots) * executions
+        _flops(each.as_synchronous(), dots) * executions
         for each, executions in module.walk()
         if not skipped or skipped.isdisjoint(parse_path(each.op_name))
     )
 
 
+def stated_flops(instruction: Instruction) -> int:
+    """Returns the flops of the kernel that a stand-in replaces, and 0 for any other instruction."""
+    is_stand_in = instruction.target.startswith(STAND_IN)
+    return int(instruction.find(rf'{STATED_FLOPS}="(\d+)"') or 0) if is_stand_in else 0
+
+
+def is_linear_algebra(instruction: Instruction) -> bool:
+    name = instruction.target or instruction.opcode
+    return name in (*_SOLVERS, "fft") or bool(LINEAR_ALGEBRA.fullmatch(name))
+
+
 def _flops(instruction: Instruction, dots: Set[int]) -> int:
     opcode = instruction.opcode
-    if opcode == "dot":
+    if opcode in ("dot", "scaled-dot"):
         return _dot(instruction, instruction.find(r"lhs_contracting_dims=\{([\d,]*)\}"))
     if opcode == "convolution":
         return _convolution(instruction, _operand(instruction, 1), instruction.results[0].shape)
+    if opcode in ("custom-call", "fft", *_SOLVERS) and is_linear_algebra(instruction):
+        return _linear_algebra(instruction)
     if opcode == "custom-call":
-        return _library_call(instruction, instruction.find(r'custom_call_target="(.*?)"') or "")
+        return _library_call(instruction, instruction.target)
     if opcode == "multiply" and not dots.isdisjoint(parse_path(instruction.op_name)[-1:]):
         return 2 * instruction.elements  # a GPU multiplies by a vector elementwise, and then sums
     if opcode.endswith("-dot"):
@@ -54,22 +71,34 @@ def _flops(instruction: Instruction, dots: Set[int]) -> int:
 
 def _library_call(call: Instruction, target: str) -> int:
     result = call.results[0].shape if call.results else ()  # a workspace may follow it
-    if target in _CUBLAS and (dims := call.find(r'"lhs_contracting_dimensions":(\[.*?\])')):
-        return _dot(call, dims)
+    contracted = call.find(r'"lhs_contracting_dimensions":(\[.*?\])')
+    if target.startswith(_CUBLAS) and contracted:
+        return _dot(call, contracted)
     if call.find(r"dim_labels=(\S+)"):
         # Each of a convolution's gradients has the same products as the convolution itself.
-        if target in _FORWARD_CONVOLUTIONS:
+        if target.startswith(_FORWARD_CONVOLUTIONS):
             return _convolution(call, kernel=_operand(call, 1), output=result)
         if target == "__cudnn$convBackwardFilter":
             return _convolution(call, kernel=result, output=_operand(call, 1))
         if target == "__cudnn$convBackwardInput":
             return _convolution(call, kernel=_operand(call, 1), output=_operand(call, 0))
-    scores = call.find(r'"intermediate_tensor_shape": ?\{.*?"dimensions": ?(\[.*?\])')
-    if target.removeprefix(STAND_IN).startswith(cudnn.PREFIX) and scores:
-        return _attention(call, integers(scores), is_backward="Backward" in target)
-    if _MATMUL_TARGET.search(target) and not target.startswith(STAND_IN):
+    if target.startswith(STAND_IN):
+        # Only a GPU's compile keeps attention's settings. Other kernels' flops are added later.
+        return stated_flops(call) if cudnn.SECTION in call.attributes else 0
+    if _MATMUL_TARGET.search(target) and not target.startswith(_MULTIPLIES_NOTHING):
         raise uncountable(f"a call to {target}", "flops")
     return 0
+
+
+def _linear_algebra(call: Instruction) -> int:
+    """A routine that is not known counts as 0 here, and the report has a finding for it."""
+    operands = [array for operand in call.operands for array in operand.results]
+    if call.opcode == "fft":
+        lengths = integers(call.find(r"fft_length=\{([\d,]*)\}"))
+        return fft_flops(operands[0].shape, call.results[0].shape, lengths)
+    is_complex = any(array.dtype in ("c64", "c128") for array in operands)
+    shapes = [array.shape for array in operands]
+    return routine_flops(call.target or call.opcode, shapes, is_complex) or 0
 
 
 def _dot(dot: Instruction, contracted: str | None) -> int:
@@ -82,12 +111,6 @@ def _convolution(convolution: Instruction, kernel: Shape, output: Shape) -> int:
     window = math.prod(size for label, size in zip(labels, kernel, strict=True) if label != "o")
     dilation = math.prod(integers(convolution.find(r"lhs_dilate=([\dx]+)")))
     return 2 * math.prod(output) * window // dilation
-
-
-def _attention(call: Instruction, scores: list[int], is_backward: bool) -> int:
-    head_sizes = sum(_operand(call, position)[-1] for position in (0, 2))
-    mask_type = call.find(r'"mask_type": ?"(\w+)"') or ""
-    return cudnn.attention_flops((*scores,), head_sizes, is_backward, mask_type)
 
 
 def _operand(instruction: Instruction, position: int) -> Shape:

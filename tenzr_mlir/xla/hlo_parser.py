@@ -9,7 +9,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -58,6 +58,19 @@ class Instruction:
     def op_name(self) -> str:
         return self.find(r'op_name="(.*?)"') or ""
 
+    @property
+    def target(self) -> str:
+        return self.find(r'custom_call_target="(.*?)"') or ""
+
+    def as_synchronous(self) -> "Instruction":
+        """Joins an asynchronous start, which also returns its operands, with its end."""
+        if (kind := self.opcode.removesuffix("-start")) == self.opcode:
+            return self
+        for user in self.users:
+            if user.opcode == f"{kind}-done":
+                return replace(self, opcode=kind, results=user.results, users=user.users)
+        return self
+
 
 class HloModule(NamedTuple):
     computations: dict[str, list[Instruction]]
@@ -76,8 +89,11 @@ class HloModule(NamedTuple):
             yield from () if name in fused else computation
 
     def callees(self, instruction: Instruction) -> list[str]:
+        if instruction.opcode.endswith(("-done", "async-update")):  # it repeats its start's
+            return []
         called = " ".join(_CALLED.findall(instruction.attributes))
-        if instruction.opcode == "call":  # elsewhere, `to_apply` is a reduction's scalar function
+        # Elsewhere, `to_apply` is a reduction's scalar function.
+        if instruction.opcode in ("call", "call-start"):
             called = instruction.find(r"to_apply=(\S+)") or ""
         return _NAME.findall(called)
 

@@ -1,23 +1,27 @@
 """Kernels that a compile cannot have: a TPU's, the user's own, and cuDNN's without a GPU.
 
 Each is renamed to a stand-in with the same operands, results and layouts, which is never run. So
-its buffers and the collectives around it count as they would, but not its scratch memory.
+its buffers and the collectives around it count as they would, but not its scratch memory. It
+carries the kernel's flops into the HLO, as a frontend attribute.
 """
 
 from collections.abc import Iterator
 
 from tenzr_mlir.ir.bindings import ir
 from tenzr_mlir.ir.builders import replace_with_call
-from tenzr_mlir.ir.ops import attribute, attribute_value, nested_ops, remove_attribute
+from tenzr_mlir.ir.ops import attribute, attribute_value, entries, nested_ops, remove_attribute
 from tenzr_mlir.ir.serialization import read_module, to_portable
 from tenzr_mlir.kernels import cudnn
+from tenzr_mlir.kernels.lookup import kernel_of
 from tenzr_mlir.kernels.targets import is_kernel, is_linear_algebra, target_of
+from tenzr_mlir.model.model import FRONTEND_ATTRIBUTES
 from tenzr_mlir.opgraph.op_ids import path_of
 from tenzr_mlir.opgraph.op_rules import RAGGED_DOT
 from tenzr_mlir.xla.backend import CompileError
 
 STAND_IN = "stand_in."
 """It stands before the kernel's own target."""
+STATED_FLOPS = "tenzr_flops"
 MOCK_UNKNOWN_KERNELS = "--xla_gpu_mock_custom_calls=true"
 """The GPU's compiler then takes a call whose handler is not registered."""
 
@@ -33,6 +37,7 @@ def use_stand_ins(module: ir.Operation, keeps_attention_config: bool) -> set[str
     targets, context = set(), module.context
     for call in (each for each in _kernels(module) if not is_linear_algebra(each)):
         targets.add(target := target_of(call))
+        _state_flops(call)
         call.attributes["call_target_name"] = ir.StringAttr.get(STAND_IN + target, context)
         if not (keeps_attention_config and target in cudnn.TARGETS):
             for name in ("backend_config", "mhlo.backend_config", "called_computations"):
@@ -70,6 +75,13 @@ def refuse_other_platforms(module: ir.Operation) -> None:
                     f"The module calls @{target}, a kernel for {platform}, so XLA cannot compile "
                     'it for NVIDIA GPUs. Export it with platforms=["cuda"], which needs no GPU.'
                 )
+
+
+def _state_flops(call: ir.Operation) -> None:
+    if (kernel := kernel_of(call)) and kernel.flops:
+        frontend = entries(attribute(call, FRONTEND_ATTRIBUTES))
+        frontend[STATED_FLOPS] = ir.StringAttr.get(str(kernel.flops), call.context)
+        call.attributes[FRONTEND_ATTRIBUTES] = ir.DictAttr.get(frontend, call.context)
 
 
 def _kernels(module: ir.Operation) -> Iterator[ir.Operation]:
