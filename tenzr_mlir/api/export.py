@@ -1,14 +1,16 @@
 """Exporting a function for hardware that this machine does not have."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
+from jax.export import Exported
 
 from tenzr_mlir.api.load import load
 from tenzr_mlir.api.program import Program
 from tenzr_mlir.cost.hardware import Hardware, as_hardware, platform_of, preset_of
-from tenzr_mlir.kernels import cudnn, pallas
+from tenzr_mlir.kernels import cudnn, pallas, scaled_matmul
 from tenzr_mlir.support.errors import TenzrError
 from tenzr_mlir.xla.absent_devices import tracing_for
 
@@ -22,8 +24,9 @@ def export(
 ) -> Program:
     """Exports a function for the given hardware, with no such device here.
 
-    Unlike `jax.export.export`, this can trace cuDNN attention on a machine with no GPU, and accepts
-    its calls and Pallas's. JAX does not promise that another version can run those.
+    Unlike `jax.export.export`, this traces what that machine would: `jax.default_backend()` and the
+    devices answer for it. It also accepts the calls of cuDNN attention, scaled matmuls and Pallas.
+    JAX does not promise that another version can run those.
 
     Args:
         function: The function, jitted or not.
@@ -44,15 +47,12 @@ def export(
     is_jitted = hasattr(function, "trace") and not jit_options
     jitted: Any = function if is_jitted else jax.jit(function, **jit_options)
     own = [kernels] if isinstance(kernels, str) else kernels
-    targets = (*cudnn.TARGETS, *pallas.TARGETS, *own)
+    targets = (*cudnn.TARGETS, *pallas.TARGETS, scaled_matmul.TARGET, *own)
     checks = [jax.export.DisabledSafetyCheck.custom_call(each) for each in targets]
-    preset = preset_of(hardware)
-    platforms = [platform_of(hardware)] if preset else None
+    platforms = [platform_of(hardware)] if preset_of(hardware) else None
+    exporter = jax.export.export(jitted, platforms=platforms, disabled_checks=checks)
     try:
-        with tracing_for(preset):
-            exported = jax.export.export(jitted, platforms=platforms, disabled_checks=checks)(
-                *shapes
-            )
+        exported = _traced_for(hardware, lambda: exporter(*shapes))
     except ValueError as error:
         if "no compatibility guarantees" not in str(error):
             raise
@@ -60,3 +60,10 @@ def export(
             f'Name each FFI target of your own, as in kernels=["rms_norm"]. JAX says: {error}'
         ) from error
     return load(exported)
+
+
+def _traced_for(hardware: Hardware, trace: Callable[[], Exported]) -> Exported:
+    """JAX traces the gradient only when it is needed, and that must see the same hardware."""
+    with tracing_for(hardware):
+        exported = trace()
+    return replace(exported, _get_vjp=lambda _: _traced_for(hardware, exported.vjp))
