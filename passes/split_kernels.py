@@ -178,8 +178,9 @@ def _split(propagated: ir.Operation, call: _Call, mesh: Mesh) -> Split:
     if kernel.handling is Handling.REFUSED and any(map(all_axes, operands)):
         raise TenzrError(
             f"The operands of {kernel.name} are split, but it cannot be, because "
-            f"{kernel.obstacle}.\n  Call it under jax.shard_map. Or run it whole on every device, "
-            f"with a [[kernels]] table that has only target = {quote(escape(kernel.name))}."
+            f"{kernel.obstacle}.\n  {kernel.remedy or 'Call it under jax.shard_map.'} Or run it "
+            "whole on every device, with a [[kernels]] table that has only "
+            f"target = {quote(escape(kernel.name))}."
         )
     strategy = kernel_strategy(kernel.rule, operands, results)
     resharded = (n for n, needed in enumerate(strategy.operands) if needed != operands[n])

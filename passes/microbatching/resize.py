@@ -6,8 +6,8 @@ from fractions import Fraction
 from tenzr_mlir.factors.sharding_rule import RULE_ATTRIBUTE, rule_from_attribute, rule_to_attribute
 from tenzr_mlir.ir.bindings import ir, stablehlo
 from tenzr_mlir.ir.ops import attribute, attribute_value, blocks, nested_ops, update_signature
-from tenzr_mlir.kernels import cudnn
 from tenzr_mlir.kernels.kernel import shape_of
+from tenzr_mlir.kernels.lookup import update_sizes
 from tenzr_mlir.passes.microbatching.op_kinds import GATHER
 from tenzr_mlir.passes.microbatching.op_tree import COMPOSITE, Node
 
@@ -41,8 +41,8 @@ def update_attributes(node: Node) -> None:
         _update_slice_sizes(op)
     elif node.kind == "stablehlo.convolution":
         _update_groups(op)
-    elif node.kind[1:] in cudnn.TARGETS:
-        cudnn.update_config(op)
+    elif node.kind.startswith("@"):
+        update_sizes(op)
     if node.kind.startswith("@") and RULE_ATTRIBUTE in op.attributes:
         _update_rule(op)
 

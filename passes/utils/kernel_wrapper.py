@@ -15,6 +15,8 @@ Every op that is added has the marker `tenzr.kernel_wrapper`.
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
+import numpy as np
+
 from tenzr_mlir.factors.axes import Sharding, all_axes, num_shards, to_spec
 from tenzr_mlir.factors.op_strategy import OpStrategy
 from tenzr_mlir.factors.sharding_rule import RULE_ATTRIBUTE
@@ -22,9 +24,9 @@ from tenzr_mlir.ir.bindings import SsaValue, ir, sdy
 from tenzr_mlir.ir.builders import CONSTRAINT, add_constraint, per_value
 from tenzr_mlir.ir.op_index import OpIndex
 from tenzr_mlir.ir.ops import attribute, blocks, bypass, nested_ops
-from tenzr_mlir.kernels import cudnn
 from tenzr_mlir.kernels.kernel import shape_of, shape_operands
-from tenzr_mlir.kernels.targets import CUSTOM_CALL, target_of
+from tenzr_mlir.kernels.lookup import update_sizes
+from tenzr_mlir.kernels.targets import CUSTOM_CALL
 from tenzr_mlir.model.call_graph import KERNEL_WRAPPER, MANUAL
 from tenzr_mlir.passes.utils.guard_builder import move_own_sharding
 from tenzr_mlir.sharding import UNCONSTRAINED, PartitionSpec
@@ -121,8 +123,7 @@ def _add_local_call(
 def _call_like(call: ir.Operation, operands: list[SsaValue], types: list[ir.Type]) -> ir.Operation:
     kept = {name: call.attributes[name] for name in call.attributes if name != RULE_ATTRIBUTE}
     copy = ir.Operation.create(CUSTOM_CALL, types, operands, kept)
-    if target_of(copy) in cudnn.TARGETS:
-        cudnn.update_config(copy)
+    update_sizes(copy)
     return copy
 
 
@@ -171,8 +172,12 @@ def _with_shape(value: SsaValue, shape: Sequence[int]) -> ir.Type:
 
 def _zero(type: ir.Type) -> SsaValue:
     element = ir.RankedTensorType(type).element_type
-    kind = ir.FloatAttr if isinstance(element, ir.FloatType) else ir.IntegerAttr
-    value = ir.DenseElementsAttr.get_splat(type, kind.get(element, 0))
+    if isinstance(element, ir.ComplexType):  # the bindings have no attribute for one such number
+        parts = np.zeros(2, f"float{ir.FloatType(element.element_type).width}")
+        value = ir.DenseElementsAttr.get(parts, type=type)
+    else:
+        kind = ir.FloatAttr if isinstance(element, ir.FloatType) else ir.IntegerAttr
+        value = ir.DenseElementsAttr.get_splat(type, kind.get(element, 0))
     return _add("constant", type, value=value)
 
 

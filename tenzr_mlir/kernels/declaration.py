@@ -1,6 +1,6 @@
 """What a plan's [[kernels]] table says about a kernel.
 
-    dims = "b s d, d -> b s d"    split = ["b", "s"]    flops = "3 b s d"
+    dims = "b ... d, d -> b ... d"    split = ["b"]    flops = "3 b ... d"    sizes = {batch = "b"}
 
 A declaration is a fact about the kernel, and no sharding. So it is kept on the call, where it holds
 for any mesh, for local shapes too, and under any later plan that does not declare the kernel anew.
@@ -8,19 +8,48 @@ for any mesh, for local shapes too, and under any later plan that does not decla
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from tenzr_mlir.ir.bindings import SsaValue, ir
 from tenzr_mlir.ir.ops import attribute, entries
+from tenzr_mlir.kernels.attributes import handler_attributes, integers_in, set_integers, suspects
 from tenzr_mlir.kernels.kernel import Handling, Kernel, Labels, rule_of, shape_of, shape_operands
 from tenzr_mlir.support.errors import TenzrError, plural, quote, suggest
 
 DECLARATION = "tenzr.kernel"
+ELLIPSIS = "..."
 _NUMBER = re.compile(r"(\d+\.?\d*|\.\d+)(e\+?\d{1,2})?", re.ASCII | re.IGNORECASE)
 _EXAMPLE = '"b s d, d -> b s d"'
+_TEXTS = ("dims", "split", "summed", "flops")
 
 _Tensors = list[list[str]]
+
+
+class _Binding:
+    """The sizes that a declaration's names have in one call. `...` has any number of them."""
+
+    def __init__(self) -> None:
+        self.sizes: dict[str, tuple[int, ...]] = {}
+        self.operands: dict[int, Labels] = {}
+        self.results: dict[int, Labels] = {}
+
+    def factors(self, names: Iterable[str]) -> dict[str, int]:
+        """Returns the size of each dimension that the names stand for, by a name of its own."""
+        return {f"{name}/{n}": size for name in names for n, size in enumerate(self.sizes[name])}
+
+    def product(self, text: str) -> int:
+        number, names = _terms(text)
+        return round(number * math.prod(size for name in names for size in self.sizes[name]))
+
+    def elements(self, text: str) -> list[int]:
+        """Returns the integers of an attribute, whose products are separated by commas."""
+        if "," not in text:
+            return [self.product(text)]
+        values: list[int] = []
+        for part in text.split(","):
+            values += self.sizes[ELLIPSIS] if part.strip() == ELLIPSIS else [self.product(part)]
+        return values
 
 
 class Declaration(NamedTuple):
@@ -28,14 +57,21 @@ class Declaration(NamedTuple):
     split: tuple[str, ...] = ()
     summed: tuple[str, ...] = ()
     flops: str = ""
+    sizes: tuple[tuple[str, str], ...] = ()
+    """Each attribute that holds a size, with that size as a product."""
+    constants: tuple[str, ...] = ()
 
     def check(self) -> None:
         """Refuses a declaration that could fit no call."""
         operands, results = self._tensors()
-        names = list(dict.fromkeys(name for each in (*operands, *results) for name in each))
-        named = {"split": self.split, "summed": self.summed, "flops": self._flops_terms()[1]}
+        names = list(dict.fromkeys(name for tensor in (*operands, *results) for name in tensor))
+        named = {"split": self.split, "summed": self.summed, "flops": _terms(self.flops)[1]}
+        for path, text in self.sizes:
+            named[f"sizes.{path}"] = _terms(text.replace(",", " "))[1]
+            if path in self.constants:
+                raise TenzrError(f"{quote(path)} is in both sizes and constants.")
         for option, given in named.items():
-            for name in (each for each in given if each not in names):
+            for name in (name for name in given if name not in names):
                 raise TenzrError(
                     f"{option} has {quote(name)}, but dims does not. {suggest(name, names)}"
                 )
@@ -44,56 +80,114 @@ class Declaration(NamedTuple):
         for name in set(self.summed).difference(self.split):
             raise TenzrError(f"summed has {quote(name)}, which is not in split.")
 
+    def check_call(self, call: ir.Operation) -> None:
+        """Refuses a call, at its global shapes, that would be wrong if it were split like this."""
+        binding, attributes = self._bind(call), handler_attributes(call)
+        for path, text in self.sizes:
+            if path not in attributes:
+                raise TenzrError(
+                    f"sizes has {quote(path)}, but the call has no such attribute. "
+                    f"{suggest(path, attributes)}"
+                )
+            if integers_in(attributes[path]) != (stated := binding.elements(text)):
+                raise TenzrError(
+                    f"sizes says that {quote(path)} is {quote(text)}, which is "
+                    f"{', '.join(map(str, stated))}. But the call has {attributes[path]}."
+                )
+        known = [*dict(self.sizes), *self.constants]
+        for name in self.split:
+            if found := suspects(call, binding.sizes[name], known):
+                raise TenzrError(
+                    f"split has {quote(name)}, whose size may be in the call's attributes: "
+                    f"{', '.join(found)}. On a shard they would be out of date. Give each one that "
+                    f"holds a size in sizes = {{ {quote(found[0])} = {quote(name)} }}, and list "
+                    f"the others in constants = [{quote(found[0])}]."
+                )
+        for position, labels in binding.results.items():
+            is_sum = not {n for dim in labels for n in dim} >= binding.factors(self.summed).keys()
+            element = ir.RankedTensorType(call.results[position].type).element_type
+            if is_sum and isinstance(element, ir.FloatType) and element.width < 16:
+                raise TenzrError(
+                    f"result {position} is summed, but pieces that are rounded to {element} do not "
+                    "add up to it. Return it in a wider type, or split fewer dimensions."
+                )
+
     def describe(self, call: ir.Operation, name: str) -> Kernel:
-        """Returns the call as it is declared, or refuses one that the declaration does not fit."""
-        sizes: dict[str, int] = {}
-        labels: list[dict[int, Labels]] = []
-        sides: dict[str, list[SsaValue]] = {"operand": [*call.operands], "result": [*call.results]}
-        for (noun, values), tensors in zip(sides.items(), self._tensors(), strict=True):
-            skipped = shape_operands(call) if noun == "operand" else []
-            labels.append(_bind(noun, values, skipped, tensors, sizes) if self.dims else {})
-        splittable = {each: sizes[each] for each in self.split}
-        rule = rule_of(call, labels[0], labels[1], splittable, {*self.summed})
-        number, names = self._flops_terms()
-        flops = round(number * math.prod(sizes[each] for each in names)) if self.flops else None
-        return Kernel(name, Handling.SPLIT, rule, flops)
+        """Returns the call as it is declared, or refuses one that `dims` does not fit."""
+        binding = self._bind(call)
+        split, summed = binding.factors(self.split), binding.factors(self.summed)
+        rule = rule_of(call, binding.operands, binding.results, split, summed.keys())
+        return Kernel(
+            name, Handling.SPLIT, rule, binding.product(self.flops) if self.flops else None
+        )
+
+    def update_sizes(self, call: ir.Operation) -> None:
+        """Makes the attributes in `sizes` agree with the call's shapes, once those have changed."""
+        if self.sizes:
+            binding = self._bind(call)
+            set_integers(call, {path: binding.elements(text) for path, text in self.sizes})
+
+    def _bind(self, call: ir.Operation) -> _Binding:
+        binding = _Binding()
+        if self.dims:
+            operands, results = self._tensors()
+            skipped = shape_operands(call)
+            binding.operands = _bind_side("operand", [*call.operands], skipped, operands, binding)
+            binding.results = _bind_side("result", [*call.results], (), results, binding)
+        return binding
 
     def _tensors(self) -> tuple[_Tensors, _Tensors]:
         if not self.dims:
             return [], []
         if len(sides := self.dims.split("->")) != 2:
             raise TenzrError(f"dims lists the operands, then ->, then the results: {_EXAMPLE}.")
-        operands, results = ([each.split() for each in side.split(",")] for side in sides)
-        for name in (name for each in (*operands, *results) for name in each):
-            if not name.isidentifier():
+        operands, results = ([tensor.split() for tensor in side.split(",")] for side in sides)
+        for tensor in (*operands, *results):
+            if tensor.count(ELLIPSIS) > 1:
+                raise TenzrError("dims has ... twice in one tensor.")
+            for name in (name for name in tensor if not name.isidentifier() and name != ELLIPSIS):
                 raise TenzrError(
                     f"dims has {quote(name)}, which is no name. Write it as {_EXAMPLE}."
                 )
         return operands, results
 
-    def _flops_terms(self) -> tuple[float, list[str]]:
-        """Returns the product of the numbers in `flops`, and its names."""
-        terms = self.flops.replace("*", " ").split()
-        numbers = [each for each in terms if _NUMBER.fullmatch(each)]
-        return math.prod(map(float, numbers)), [each for each in terms if each not in numbers]
-
 
 def declaration_of(call: ir.Operation) -> Declaration | None:
     if (held := attribute(call, DECLARATION)) is None:
         return None
-    texts = {key: getattr(each, "value", None) for key, each in entries(held).items()}
-    if not all(isinstance(texts.get(key), str) for key in Declaration._fields):
-        raise TenzrError(f"{DECLARATION} must have the strings {', '.join(Declaration._fields)}.")
-    dims, split, summed, flops = (str(texts[key]) for key in Declaration._fields)
-    (declaration := Declaration(dims, (*split.split(),), (*summed.split(),), flops)).check()
+    stored = entries(held)
+    try:
+        dims, split, summed, flops = (ir.StringAttr(stored[key]).value for key in _TEXTS)
+        sizes = [(k, ir.StringAttr(v).value) for k, v in entries(stored.get("sizes")).items()]
+        constants = [ir.StringAttr(name).value for name in stored.get("constants", ())]
+    except (KeyError, TypeError, ValueError) as error:
+        raise TenzrError(f"{DECLARATION} must have the strings {', '.join(_TEXTS)}.") from error
+    declaration = Declaration(
+        dims, (*split.split(),), (*summed.split(),), flops, (*sizes,), (*constants,)
+    )
+    declaration.check()
     return declaration
 
 
 def declare(call: ir.Operation, declaration: Declaration) -> None:
-    texts = (each if isinstance(each, str) else " ".join(each) for each in declaration)
-    held = (ir.StringAttr.get(text, call.context) for text in texts)
-    named: dict[str, ir.Attribute] = dict(zip(Declaration._fields, held, strict=True))
-    call.attributes[DECLARATION] = ir.DictAttr.get(named, call.context)
+    dims, split, summed, flops, sizes, constants = declaration
+    with call.context:
+        texts = map(ir.StringAttr.get, (dims, " ".join(split), " ".join(summed), flops))
+        named: dict[str, ir.Attribute] = dict(zip(_TEXTS, texts, strict=True))
+        if sizes:
+            named["sizes"] = ir.DictAttr.get(
+                {path: ir.StringAttr.get(text) for path, text in sizes}
+            )
+        if constants:
+            named["constants"] = ir.ArrayAttr.get(list(map(ir.StringAttr.get, constants)))
+        call.attributes[DECLARATION] = ir.DictAttr.get(named)
+
+
+def _terms(product: str) -> tuple[float, list[str]]:
+    """Returns the product of the numbers in a text such as "3 b s d", and its names."""
+    terms = product.replace("*", " ").split()
+    numbers = [term for term in terms if _NUMBER.fullmatch(term)]
+    return math.prod(map(float, numbers)), [term for term in terms if term not in numbers]
 
 
 def _check_splittable(name: str, operands: _Tensors, results: _Tensors, is_summed: bool) -> None:
@@ -112,14 +206,14 @@ def _check_splittable(name: str, operands: _Tensors, results: _Tensors, is_summe
     raise TenzrError(f"split has {quote(name)}, but {problem}.")
 
 
-def _bind(
+def _bind_side(
     noun: str,
     values: Sequence[SsaValue],
     skipped: Sequence[int],
     tensors: _Tensors,
-    sizes: dict[str, int],
+    binding: _Binding,
 ) -> dict[int, Labels]:
-    """Returns the labels of one side of a call, and adds the size of each name to `sizes`."""
+    """Returns the labels of one side of a call, and adds the sizes of its names to the binding."""
     is_tensor = (isinstance(each.type, ir.RankedTensorType) for each in values)
     positions = [n for n, each in enumerate(is_tensor) if each and n not in skipped]
     if not positions and tensors == [[]]:
@@ -127,17 +221,24 @@ def _bind(
     if len(positions) != len(tensors):
         types = ", ".join(str(values[position].type) for position in positions)
         raise TenzrError(f"dims has {plural(len(tensors), noun)}, but the call has ({types}).")
+    labels: dict[int, Labels] = {}
     for position, names in zip(positions, tensors, strict=True):
-        shape, type = shape_of(values[position]), values[position].type
-        if len(shape) != len(names):
+        rest, type = shape_of(values[position]), values[position].type
+        named = len(names) - names.count(ELLIPSIS)
+        if (spare := len(rest) - named) < 0 or (spare and ELLIPSIS not in names):
             raise TenzrError(
-                f"dims gives {noun} {position} {plural(len(names), 'dimension')}, but it is a "
-                f"{type}. Spaces separate the names, as in {_EXAMPLE}."
+                f"dims gives {noun} {position} {plural(named, 'dimension')}, but it is a "
+                f"{type}. Spaces separate the names, as in {_EXAMPLE}, and ... stands for any "
+                "number of dimensions."
             )
-        for name, size in zip(names, shape, strict=True):
-            if sizes.setdefault(name, size) != size:
+        for name in names:
+            count = spare if name == ELLIPSIS else 1
+            sizes, rest = rest[:count], rest[count:]
+            if (earlier := binding.sizes.setdefault(name, sizes)) != sizes:
+                shown = "x".join(str(size) if size >= 0 else "symbolic" for size in earlier)
                 raise TenzrError(
                     f"{quote(name)} stands for two sizes: {noun} {position} is a {type}, but "
-                    f"{quote(name)} is {sizes[name] if sizes[name] >= 0 else 'symbolic'} elsewhere."
+                    f"{quote(name)} is {shown or 'empty'} elsewhere."
                 )
-    return {n: [(name,) for name in names] for n, names in zip(positions, tensors, strict=True)}
+        labels[position] = [(factor,) for name in names for factor in binding.factors([name])]
+    return labels

@@ -10,6 +10,7 @@ from tenzr_mlir.factors.sharding_rule import (
 from tenzr_mlir.ir.bindings import ir
 from tenzr_mlir.ir.ops import attribute, nested_ops
 from tenzr_mlir.kernels import cudnn, linear_algebra, pallas, scaled_matmul
+from tenzr_mlir.kernels.attributes import suspects
 from tenzr_mlir.kernels.declaration import declaration_of
 from tenzr_mlir.kernels.kernel import Handling, Kernel, rule_of
 from tenzr_mlir.kernels.targets import is_ffi, is_kernel, is_linear_algebra, target_of
@@ -36,6 +37,14 @@ def kernel_name(call: ir.Operation) -> str:
     return pallas.name_of_kernel(call) if target_of(call) in pallas.TARGETS else target_of(call)
 
 
+def update_sizes(call: ir.Operation) -> None:
+    """Makes the sizes in a kernel's attributes agree with its shapes, after those have changed."""
+    if target_of(call) in cudnn.TARGETS:
+        cudnn.update_config(call)
+    elif declaration := declaration_of(call):
+        declaration.update_sizes(call)
+
+
 def attach_rules(module: ir.Operation) -> None:
     """Lets Shardy propagate through the kernels of a scratch copy, whose shapes are static."""
     for op in nested_ops(module):
@@ -60,16 +69,30 @@ def _undeclared(call: ir.Operation) -> Kernel:
     has_tuples = any(isinstance(v.type, ir.TupleType) for v in (*call.operands, *call.results))
     if not has_tuples:
         if (stated := attribute(call, RULE_ATTRIBUTE)) is not None:
-            return Kernel(target, Handling.SPLIT, _only_independent(rule_from_attribute(stated)))
+            return _by_own_rule(call, _only_independent(rule_from_attribute(stated)))
         if is_ffi(call):
             return Kernel(
                 target,
                 Handling.WHOLE,
                 rule_of(call),
                 obstacle="nothing says along which dimensions its pieces are independent",
-                remedy="To split it, give its `dims` and `split` in a [[kernels]] table.",
+                remedy="To split it, give its `dims` and `split` in a [[kernels]] table, with the "
+                "`sizes` that it reads from attributes.",
             )
     return Kernel(target, Handling.LEFT_TO_XLA, rule_of(call))
+
+
+def _by_own_rule(call: ir.Operation, rule: ShardingRule) -> Kernel:
+    sizes = [size for n, size in enumerate(rule.factor_sizes) if n not in rule.need_replication]
+    if not (found := suspects(call, sizes)):
+        return Kernel(target_of(call), Handling.SPLIT, rule)
+    return Kernel(
+        target_of(call),
+        Handling.REFUSED,
+        rule_of(call),
+        obstacle=f"its attributes may hold the size of a split dimension: {', '.join(found)}",
+        remedy="To split it, give its `dims`, `split` and `sizes` in a [[kernels]] table.",
+    )
 
 
 def _only_independent(rule: ShardingRule) -> ShardingRule:

@@ -1,5 +1,6 @@
-// FFI handlers for the tests. They read their shapes from their buffers, as any handler does.
+// FFI handlers for the tests. All but the last read their shapes from their buffers.
 #include <cmath>
+#include <complex>
 
 #include "xla/ffi/api/ffi.h"
 
@@ -31,6 +32,45 @@ ffi::Error Totals(Floats x, ffi::Result<Floats> twice, ffi::Result<Floats> total
   return ffi::Error::Success();
 }
 
+template <typename T>
+void AddRows(const void* operand, void* result, size_t elements, size_t width) {
+  T* total = static_cast<T*>(result);
+  for (size_t i = 0; i < width; ++i) total[i] = T();
+  for (size_t i = 0; i < elements; ++i) total[i % width] += static_cast<const T*>(operand)[i];
+}
+
+// The sum of the rows, in several types.
+ffi::Error Sum(ffi::AnyBuffer x, ffi::Result<ffi::AnyBuffer> total) {
+  const ffi::DataType type = x.element_type();
+  const auto add = type == ffi::C64    ? AddRows<std::complex<float>>
+                   : type == ffi::PRED ? AddRows<bool>
+                   : type == ffi::U8   ? AddRows<uint8_t>
+                                       : AddRows<int32_t>;
+  add(x.untyped_data(), total->untyped_data(), x.element_count(), total->element_count());
+  return ffi::Error::Success();
+}
+
+// Multiplies by `factor`. It trusts the sizes in its attributes, and fails where it would overrun.
+ffi::Error Scale(Floats x, int64_t rows, ffi::Span<const int32_t> shape, ffi::Dictionary config,
+                 int64_t factor, ffi::Result<Floats> y) {
+  const auto dims = x.dimensions();
+  if (rows * dims.back() != x.element_count() || *config.get<int64_t>("batch") != dims.front() ||
+      !std::equal(shape.begin(), shape.end(), dims.begin(), dims.end())) {
+    return ffi::Error::InvalidArgument("The attributes have other sizes than the buffers.");
+  }
+  for (int64_t i = 0; i < rows * dims.back(); ++i) y->typed_data()[i] = factor * x.typed_data()[i];
+  return ffi::Error::Success();
+}
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(sum, Sum, ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(scale, Scale,
+                              ffi::Ffi::Bind()
+                                  .Arg<Floats>()
+                                  .Attr<int64_t>("rows")
+                                  .Attr<ffi::Span<const int32_t>>("shape")
+                                  .Attr<ffi::Dictionary>("config")
+                                  .Attr<int64_t>("factor")
+                                  .Ret<Floats>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(norm, Norm, ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Ret<Floats>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(totals, Totals,
                               ffi::Ffi::Bind().Arg<Floats>().Ret<Floats>().Ret<Floats>());

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from graphs import f32
 from support import assert_close, custom_calls, normal
@@ -15,6 +16,14 @@ from tenzr_mlir.testing import assert_sharding
 
 NORM = {"target": "norm", "dims": "b s d, d -> b s d", "split": ["b", "s"], "flops": "3 b s d"}
 TOTALS = {"target": "totals", "dims": "b s d -> b s d, d", "split": ["b", "s", "d"]}
+SCALED = {
+    "target": "scale",
+    "dims": "b ... d -> b ... d",
+    "split": ["b", "..."],
+    "sizes": {"rows": "b ...", "shape": "b, ..., d", "config.batch": "b"},
+    "constants": ["factor"],
+}
+TARGETS = ("norm", "totals", "sum", "scale")
 MESH = {"a": 2, "b": 4}
 X, SCALE = normal(8, 12, 16), normal(16)
 
@@ -25,7 +34,7 @@ def handlers(tmp_path_factory):
     flags = ["-std=c++17", "-shared", "-fPIC", "-w", f"-I{jax.ffi.include_dir()}"]
     subprocess.run(["g++", *flags, source / "handlers.cc", "-o", built], check=True)
     library = ctypes.CDLL(built)
-    for name in ("norm", "totals"):
+    for name in TARGETS:
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)))
 
 
@@ -37,8 +46,17 @@ def totals(x):
     return jax.ffi.ffi_call("totals", [f32(*x.shape), f32(x.shape[-1])])(x)
 
 
+def scale(x):
+    sizes = {"rows": x.size // x.shape[-1], "shape": np.int32(x.shape)}
+    return jax.ffi.ffi_call("scale", f32(*x.shape))(x, **sizes, config={"batch": len(x)}, factor=16)
+
+
+def sum_of_rows(x):
+    return jax.ffi.ffi_call("sum", jax.ShapeDtypeStruct(x.shape[1:], x.dtype))(x)
+
+
 def export(function, *inputs):
-    return tz.export(function, *inputs, kernels=["norm", "totals"])
+    return tz.export(function, *inputs, kernels=TARGETS)
 
 
 def split(function, *spec, table=NORM, mesh=MESH, inputs=(X, SCALE)):
@@ -49,7 +67,7 @@ def split(function, *spec, table=NORM, mesh=MESH, inputs=(X, SCALE)):
 
 
 def local_shapes(program):
-    return [operands[0] for _, operands, _ in custom_calls(program, ("norm", "totals"))]
+    return [operands[0] for _, operands, _ in custom_calls(program, TARGETS)]
 
 
 @pytest.mark.parametrize(
@@ -251,3 +269,112 @@ def test_declared_kernels_run_in_microbatches():
     assert local_shapes(program) == [(2, 12, 16)] * 2
     with pytest.raises(tz.TenzrError, match=r"@norm .* cannot be split.* \[\[kernels\]\] table"):
         tz.shard(source, tz.Plan(MESH, microbatches=table))
+
+
+SUM = {"target": "sum", "dims": "b d -> d", "split": ["b"], "summed": ["b"]}
+
+
+@pytest.mark.parametrize("dtype", ["complex64", "bool", "uint8", "int32"])
+def test_pieces_of_any_type_are_summed(dtype):
+    x = np.arange(32).reshape(8, 4) % 11 // 10 * (3 + 2j if "complex" in dtype else 3)
+    x = x.astype(dtype)
+    program = tz.shard(export(sum_of_rows, x), tz.Plan(MESH, {"x": ["b"]}, kernels=[SUM]))
+    assert local_shapes(program) == [(2, 4)]
+    np.testing.assert_array_equal(program(x), x.sum(0, dtype=dtype))
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e8m0fnu", "float4_e2m1fn"])
+def test_a_sum_in_a_narrow_float_is_refused(dtype):
+    source = export(sum_of_rows, jax.ShapeDtypeStruct((8, 4), dtype))
+    with pytest.raises(tz.TenzrError, match="result 0 is summed, but pieces that are rounded"):
+        tz.shard(source, tz.Plan(MESH, {"x": ["b"]}, kernels=[SUM]))
+
+
+def at_two_ranks(x, scale):
+    return norm(norm(x, scale).reshape(8, 12, 4, 4), scale[:4])
+
+
+@pytest.mark.parametrize(
+    "tables",
+    [
+        [NORM, NORM | {"dims": "b s h d, d -> b s h d", "flops": "3 b s h d"}],
+        [NORM | {"dims": "... d, d -> ... d", "split": ["..."], "flops": "3 ... d"}],
+    ],
+)
+def test_one_kernel_is_declared_at_two_ranks(tables):
+    plan = tz.Plan(MESH, {"x": ["a", "b"]}, kernels=tables)
+    program = tz.shard(export(at_two_ranks, X, SCALE), tz.Plan.loads(plan.dumps()))
+    assert local_shapes(program) == [(4, 3, 16), (4, 3, 4, 4)]
+    assert_close(program(X, SCALE), at_two_ranks(X, SCALE))
+    assert tz.explain(program).flops == 2 * 3 * X.size // 8
+    moved = tz.shard(program, tz.Plan({"x": 8}, {"x": ["x"]}, existing="replace"))
+    assert tz.extract_plan(moved).kernels == plan.kernels
+
+
+def test_a_call_that_no_table_fits_and_a_table_that_fits_no_call_are_errors():
+    source, matrix = export(at_two_ranks, X, SCALE), NORM | {"dims": "b s, d -> b s"}
+    with pytest.raises(tz.TenzrError, match=r"(?s)table 1.*8x12x4x4.*table 2.*8x12x4x4"):
+        tz.shard(source, tz.Plan(MESH, kernels=[NORM, matrix]))
+    with pytest.raises(tz.TenzrError, match=r"table 1.*does not fit @norm"):
+        tz.shard(source, tz.Plan(MESH, kernels=[matrix, {"target": "norm"}]))
+
+
+def test_sizes_in_attributes_are_rewritten_for_shards_microbatches_and_other_meshes():
+    plan = tz.Plan.loads(tz.Plan(MESH, {"x": ["a", "b"]}, kernels=[SCALED]).dumps())
+    first = tz.shard(export(scale, X), plan)
+    in_parts = tz.Plan(
+        {"x": 2}, {"x": ["x"]}, existing="replace", microbatches=tz.Microbatches(2, "x")
+    )
+    second = tz.shard(first, in_parts)
+    third = tz.shard(second, tz.Plan({"x": 3}, {"x": [None, "x"]}, existing="replace"))
+    for program, local in ((first, (4, 3, 16)), (second, (2, 12, 16)), (third, (8, 4, 16))):
+        assert local_shapes(program) == [local]
+        assert_close(program(X), 16 * X)
+    assert tz.extract_plan(third).kernels == plan.kernels
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"sizes": {}, "constants": []}, "attributes: config.batch, factor, rows, shape"),
+        ({"constants": []}, r'attributes: factor\..*constants = \["factor"\]'),
+        ({"sizes": {"rows": "b"}}, '"rows" is "b", which is 8. But the call has 96'),
+        ({"sizes": {"row": "b"}}, 'no such attribute. Did you mean "rows"'),
+        ({"sizes": {"rows": "t"}}, 'sizes.rows has "t", but dims does not'),
+        ({"sizes": {"rows": 8}}, "sizes maps attributes to dimensions"),
+        ({"constants": ["rows"]}, "in both sizes and constants"),
+    ],
+)
+def test_an_attribute_that_may_hold_a_split_size_must_be_explained(changes, message):
+    with pytest.raises(tz.TenzrError, match=message):
+        tz.shard(export(scale, X), tz.Plan(MESH, kernels=[SCALED | changes]))
+
+
+@pytest.mark.parametrize(
+    ("value", "is_suspect"),
+    [
+        *((it, True) for it in (48, 49, 6, 48.0, (1, 96), '{"rows": 48}', "2x48", b"0\0\0\0")),
+        (np.uint8([1, 0]), True),
+        *((it, False) for it in (0, 1, 3, -1, 100, 1e-5, 1 / 48, True, "bf16", np.int32([1, 2]))),
+    ],
+)
+def test_which_attributes_may_hold_a_size(value, is_suspect):
+    source = export(lambda x: jax.ffi.ffi_call("sum", f32(4))(x, option=value), f32(48, 4))
+    plan = tz.Plan(MESH, {"x": ["a"]}, kernels=[SUM])
+    if is_suspect:
+        with pytest.raises(tz.TenzrError, match="attributes: option"):
+            tz.shard(source, plan)
+    else:
+        assert local_shapes(tz.shard(source, plan)) == [(24, 4)]
+
+
+def test_a_calls_own_rule_does_not_split_it_past_a_size_in_its_attributes():
+    source = tz.loads("""
+        func.func @main(%x: tensor<8x4xf32>) -> tensor<8x4xf32> {
+          %y = stablehlo.custom_call @rows(%x) {backend_config = "\\08\\00",
+            sdy.sharding_rule = #sdy.op_sharding_rule<([i, j])->([i, j]) {i=8, j=4}, custom>
+          } : (tensor<8x4xf32>) -> tensor<8x4xf32>
+          return %y : tensor<8x4xf32>
+        }""")
+    with pytest.raises(tz.TenzrError, match="size of a split dimension: backend_config"):
+        tz.shard(source, tz.Plan(MESH, {"#0": ["a"]}))
