@@ -9,17 +9,24 @@ from typing import Any
 from tenzr_mlir.api.artifact import Artifact
 from tenzr_mlir.api.program import Program, artifact_of
 from tenzr_mlir.ir.bindings import ir
-from tenzr_mlir.ir.ops import attribute_value
+from tenzr_mlir.ir.ops import attribute_value, nested_ops
 from tenzr_mlir.ir.probe import probe
-from tenzr_mlir.ir.serialization import is_bytecode, read_module, to_bytecode, verify
+from tenzr_mlir.ir.serialization import is_bytecode, may_be_text, read_module, to_bytecode, verify
 from tenzr_mlir.model.shardings import Meshes
+from tenzr_mlir.model.standardize import require_portable_ops, standardized
 from tenzr_mlir.support.errors import TenzrError, located
-from tenzr_mlir.support.files import MAX_MODEL_BYTES, read_file
+from tenzr_mlir.support.file_kinds import describe_start, is_flatbuffer
+from tenzr_mlir.support.files import MAX_MODEL_BYTES, START_BYTES, read_file
 
 # A byte outside ASCII, as MLIR escapes it in a string.
 _ESCAPED_BYTE = re.compile(r"\\[89A-Fa-f][0-9A-Fa-f]")
 # A chain of location aliases overflows the stack of MLIR's reader only if it is longer than this.
 _MANY_ALIASES = 2000
+_IS_HLO = (
+    "is HLO text, not StableHLO. In JAX, write `lowered.as_text(debug_info=True)`, "
+    "or use jax.export."
+)
+_NO_MODEL = "is not MLIR text in UTF-8, MLIR bytecode or a serialized jax.export.Exported."
 
 
 def load(source: Any) -> Program:
@@ -62,11 +69,12 @@ def open_source(source: Any) -> Artifact:
     if isinstance(source, Program):
         return artifact_of(source)
     if isinstance(source, str | os.PathLike):
-        return _open_file(source)
+        return open_file(source)
     if isinstance(source, bytes | bytearray | memoryview):
+        _check_start(bytes(source[:START_BYTES]))
         return _open_bytes(bytes(source), None)
     if isinstance(source, ir.Module | ir.Operation | ir.OpView):
-        return Artifact(_bytecode_of(source.operation))
+        return _standard(_bytecode_of(source.operation))
     jax = sys.modules.get("jax")  # whoever holds one of its objects has imported it
     if jax and isinstance(source, jax.export.Exported):
         from tenzr_mlir.model.export_metadata import metadata_of
@@ -85,23 +93,33 @@ def open_source(source: Any) -> Artifact:
     )
 
 
-def _open_text(text: str, name: str | None = None) -> Artifact:
+def _open_text(text: str, name: str | None = None, strict: bool = False) -> Artifact:
     text = text.removeprefix("\ufeff")
     if not text.strip():
         raise TenzrError("is empty." if name else "The module's text is empty.")
     if text.lstrip().startswith("HloModule"):
-        raise TenzrError(
-            "is HLO text, not StableHLO. In JAX, write `lowered.as_text(debug_info=True)`, "
-            "or use jax.export."
-        )
+        raise TenzrError(_IS_HLO)
     # Escaped bytes may not be UTF-8, and aliases can nest deeply without any bracket.
     if _ESCAPED_BYTE.search(text) or text.count("\n#") > _MANY_ALIASES:
         probe(text.encode(errors="replace"))
-    module = read_module(text)
-    return Artifact(to_bytecode(module.operation), name=name)
+    return _standard(text, name, strict)
 
 
-def _open_file(path: "str | os.PathLike[str]") -> Artifact:
+def _standard(code: bytes | str, name: str | None = None, strict: bool = False) -> Artifact:
+    """Opens a module that may come from a producer other than JAX."""
+    module = read_module(code)
+    Meshes(module.operation)  # validates the meshes, since a bad one can crash native passes
+    rewritten = standardized(module)
+    result = (module if rewritten is None else rewritten).operation
+    if strict:
+        require_portable_ops(op.name for op in nested_ops(result))
+    if isinstance(code, str) or rewritten is not None:
+        code = to_bytecode(result)
+    return Artifact(code, name=name)
+
+
+def open_file(path: "str | os.PathLike[str]", strict: bool = False) -> Artifact:
+    """Opens a model's file. If `strict`, it refuses ops that XLA does not take."""
     if isinstance(path, str) and "\n" in path and "func" in path:
         raise TenzrError("That looks like MLIR text, not a path. Use `loads` for text.")
     with located(path):
@@ -109,20 +127,27 @@ def _open_file(path: "str | os.PathLike[str]") -> Artifact:
             raise TenzrError(
                 "is a TensorFlow SavedModel. Convert it to StableHLO, or export with jax.export."
             )
-        return _open_bytes(read_file(path, MAX_MODEL_BYTES), str(path))
+        return _open_bytes(read_file(path, MAX_MODEL_BYTES, _check_start), str(path), strict)
 
 
-def _open_bytes(data: bytes, name: str | None) -> Artifact:
+def _check_start(start: bytes) -> None:
+    """Refuses a file of another kind, which may be too large to read, by its first bytes."""
+    if start.lstrip().startswith(b"HloModule"):
+        raise TenzrError(_IS_HLO)
+    kind = describe_start(start)
+    if kind or not (is_bytecode(start) or is_flatbuffer(start) or may_be_text(start)):
+        raise TenzrError(_NO_MODEL + kind)
+
+
+def _open_bytes(data: bytes, name: str | None, strict: bool = False) -> Artifact:
     if is_bytecode(data):
         probe(data)
-        return Artifact(data, name=name)
-    if b"\0" not in data[:64]:  # a flatbuffer starts with a small 32-bit offset
+        return _standard(data, name, strict)
+    if not is_flatbuffer(data[:START_BYTES]):
         try:
-            return _open_text(data.decode(), name)
+            return _open_text(data.decode(), name, strict)
         except UnicodeDecodeError as error:
-            raise TenzrError(
-                "is not MLIR text in UTF-8, MLIR bytecode or a serialized jax.export.Exported."
-            ) from error
+            raise TenzrError(_NO_MODEL) from error
     from tenzr_mlir.model.export_reader import deserialize
 
     metadata = deserialize(data)

@@ -10,12 +10,26 @@ from jaxlib import _jax
 from tenzr_mlir.ir.bindings import ir, new_context, refusing, sdy_context, stablehlo
 from tenzr_mlir.ir.ops import top_level
 from tenzr_mlir.support.errors import TenzrError
+from tenzr_mlir.support.files import START_BYTES
 
 MAX_NESTING = 1000  # of brackets in text
 _BYTECODE_MAGIC = b"ML\xefR"
 _PRODUCER = re.compile(rb"StableHLO_v(\d+\.\d+\.\d+)")
 # Strings, comments, arrows and all other text between brackets.
 _NOT_BRACKETS = re.compile(r"""(?:"(?:[^"\\\n]++|\\.)*+"?|//.*|->|[^][(){}<>"/-]++|[/-])++""")
+# Blank space and comments, and then a module, an op of a dialect, a result, an alias or resources.
+_TEXT_START = re.compile(
+    rb"""(?:\xef\xbb\xbf)?(?:\s|//.*)*+"""
+    rb"""(?:\Z|module\b|\w+\.[\w.]+\s|"\w+\.[\w.]+"\s*\(|%\w|[#!][\w.$-]+\s*=|\{-#)"""
+)
+
+
+def may_be_text(start: bytes) -> bool:
+    """Returns whether a file with these first bytes is worth reading and parsing as text.
+
+    A short file always is, since the parser says best what is wrong with it.
+    """
+    return b"\0" not in start and (len(start) < START_BYTES or bool(_TEXT_START.match(start)))
 
 
 def is_bytecode(data: bytes) -> bool:

@@ -6,17 +6,15 @@ from typing import TYPE_CHECKING, Any
 from tenzr_mlir.ir.bindings import ir
 from tenzr_mlir.ir.builders import CONSTANT
 from tenzr_mlir.ir.ops import attribute, update_signature
+from tenzr_mlir.ir.resources import only_resource
 from tenzr_mlir.ir.serialization import to_bytecode
 from tenzr_mlir.ir.xla_client import evaluate
-from tenzr_mlir.model.types import TensorType, tensor_type
+from tenzr_mlir.model.types import TensorType, count_bytes, tensor_type
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 LARGE = 2**20  # the bytes from which a constant counts as a weight, by default
-# Up to this size, a constant is printed to see whether it has data. Above it, the length of its
-# bytecode tells, since the rest of a module is much smaller than that.
-_MAX_PRINTED_BYTES = 2**16
 
 
 def weights(
@@ -46,16 +44,32 @@ def is_resource(op: ir.Operation) -> bool:
         return False
 
 
+def inline_resource(constant: ir.Operation) -> bool:
+    """Moves a `dense_resource` constant's data into the op. Returns False if it was elided."""
+    import numpy as np
+
+    if (data := _resource_data(constant)) is None:
+        return False
+    type = ir.RankedTensorType(constant.results[0].type)
+    with constant.context, ir.Location.unknown():
+        if type.element_type == ir.IntegerType.get_signless(1):  # the bindings know its packing
+            value = ir.DenseElementsAttr.get(np.frombuffer(data, bool).reshape(type.shape))
+        else:
+            value = ir.DenseElementsAttr.get(data, type=type)
+    constant.attributes["value"] = value
+    return True
+
+
 def is_elided(op: ir.Operation) -> bool:
     """Returns whether the op is a constant whose data was left out when it was printed."""
-    type = tensor_type(op.results[0].type) if is_resource(op) else None
-    if type is None:
-        return False
+    return is_resource(op) and _resource_data(op) is None
+
+
+def _resource_data(constant: ir.Operation) -> Any:
     # The bindings cannot read a resource, but a module that uses one is written with its data.
-    alone = _module_returning(op)
-    if (type.nbytes or 0) > _MAX_PRINTED_BYTES:
-        return len(to_bytecode(alone.operation)) < (type.nbytes or 0)
-    return "dialect_resources" not in str(alone)
+    type, alone = tensor_type(constant.results[0].type), _module_returning(constant)
+    size = count_bytes(type.shape, type.itemsize) if type else None
+    return None if size is None else only_resource(to_bytecode(alone.operation), size)
 
 
 def read_values(constant: ir.Operation) -> "NDArray[Any]":

@@ -10,6 +10,7 @@ from tenzr_mlir.ir.serialization import copy_module
 from tenzr_mlir.model.call_graph import Graph, Site
 from tenzr_mlir.model.shardings import Meshes, partition_count
 from tenzr_mlir.model.signature import read_signature
+from tenzr_mlir.model.standardize import require_portable_ops
 from tenzr_mlir.model.tensors import Signature
 from tenzr_mlir.opgraph.op_ids import OpPath, assign_ids, sites_by_path, strip_to_ids
 from tenzr_mlir.opgraph.rewrites.capture_invariants import capture_invariants
@@ -74,7 +75,9 @@ def prepare_module(
     check_calls(module)
     require_whole_program(module)
     import_gspmd(module)
-    check_shardings(module, nested_ops(module))
+    check_shardings(module, ops := nested_ops(module))
+    # JAX's own lowering may leave MHLO, which XLA takes.
+    require_portable_ops(kind for op in ops if not (kind := op.name).startswith("mhlo."))
     stated_mesh, mesh = _read_meshes(module)
     call_graph = call_graph or Graph(module)
     assign_ids(module)

@@ -1,39 +1,97 @@
 """Reads and writes whole files, and makes temporary folders. Failures become TenzrErrors."""
 
+import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any, BinaryIO
 
 from tenzr_mlir.support.errors import TenzrError, quote
+from tenzr_mlir.support.file_kinds import describe_start
 from tenzr_mlir.support.supervisor import announce_folder
 
 PathLike = str | os.PathLike[str]
 MAX_MODEL_BYTES = 2**36  # a larger file is refused before it is read into memory
+START_BYTES = 2**16  # what is read of a file to tell its kind
+_BEFORE_JSON = b" \t\r\n\0\xef\xbb\xbf\xfe\xff"
 _STREAM_LIMIT = 2**31  # the most that is read from a pipe or a device
 _BLOCK_BYTES = 4096  # a write of this size needs a new block of the file system
 # These paths may lead to a log file, so they are appended to and never replaced.
 _STREAMS = ("/dev/stdout", "/dev/stderr", "/dev/null", "/dev/fd/")
 
 
-def read_file(path: PathLike, limit: int) -> bytes:
-    """Returns the file's bytes, or refuses a file that has more than `limit`."""
+def read_file(
+    path: PathLike, limit: int, check_start: Callable[[bytes], None] | None = None
+) -> bytes:
+    """Returns the file's bytes, or refuses a file that has more than `limit`.
+
+    `check_start` gets the first bytes, and may refuse the file before the rest is read.
+    """
     try:
-        with Path(path).open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            if size == 0:  # a pipe or a device has no size, and may have no end
-                limit = min(limit, _STREAM_LIMIT)
-            if size <= limit and len(data := file.read((size or limit) + 1)) <= limit:
-                return data
+        file = Path(path).open("rb")  # noqa: SIM115 (a TenzrError is a ValueError too)
     except (OSError, ValueError) as error:
         raise unreadable(error) from error
-    raise TenzrError(f"is larger than the limit of {limit:,} bytes.")
+    with file:
+        return read_stream(file, limit, check_start)
+
+
+def read_stream(
+    file: BinaryIO, limit: int, check_start: Callable[[bytes], None] | None = None
+) -> bytes:
+    """Does what `read_file` does, with a file that is open."""
+    try:
+        size = os.fstat(file.fileno()).st_size
+        start = file.read(START_BYTES)
+        if check_start:
+            check_start(start)
+        if size:
+            file.seek(-len(start), os.SEEK_CUR)  # joining two parts would copy the file
+            data = file.read() if size <= limit else b""
+        else:  # a pipe or a device has no size, and may have no end
+            limit = min(limit, _STREAM_LIMIT)
+            data = start + file.read(limit)
+    except (OSError, MemoryError) as error:
+        raise unreadable(error) from error
+    if max(size, len(data)) > limit:
+        raise TenzrError(f"is larger than the limit of {limit:,} bytes.{describe_start(start)}")
+    return data
+
+
+def read_json(path: PathLike, limit: int) -> Any:
+    """Returns the data in a JSON file."""
+
+    def check_start(start: bytes) -> None:
+        if kind := describe_start(start):
+            raise TenzrError(f"is not valid JSON.{kind}")
+        # Short files get the parser's own message. UTF-16 has a mark and zeros around the brace.
+        if len(start) == START_BYTES and not start.lstrip(_BEFORE_JSON).startswith(b"{"):
+            raise TenzrError("is not valid JSON, or holds no object.")
+
+    try:
+        return json.loads(read_file(path, limit, check_start))
+    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise TenzrError(f"is not valid JSON: {error}.") from error
 
 
 def unreadable(error: Exception) -> TenzrError:
+    if isinstance(error, MemoryError):
+        return TenzrError("cannot be read: it does not fit in this process's memory.")
     return TenzrError(f"cannot be read: {getattr(error, 'strerror', None) or error}.")
+
+
+def is_stream(path: PathLike) -> bool:
+    """Returns whether the path is one such as /dev/stdout, which is appended to."""
+    return os.fspath(path).startswith(_STREAMS)
+
+
+def is_same_file(first: PathLike, second: PathLike) -> bool:
+    """Returns whether two paths lead to one file, or will once it is written."""
+    with suppress(OSError, ValueError):
+        return Path(first).samefile(second)
+    return os.path.realpath(first) == os.path.realpath(second)
 
 
 def format_suffix(path: PathLike, known: Sequence[str]) -> str:
@@ -47,14 +105,14 @@ def format_suffix(path: PathLike, known: Sequence[str]) -> str:
 
 def check_writable(path: PathLike) -> None:
     """Refuses an output that cannot be written, so that no work is done for it in vain."""
-    if not os.fspath(path).startswith(_STREAMS):
+    if not is_stream(path):
         with _draft(path):
             pass
 
 
 def write_file(path: PathLike, data: bytes) -> None:
     """Replaces a file atomically, or appends to a stream such as /dev/stdout."""
-    if not os.fspath(path).startswith(_STREAMS):
+    if not is_stream(path):
         with replacing(path) as draft:
             draft.write_bytes(data)
         return
@@ -133,8 +191,10 @@ def _draft(path: PathLike) -> Iterator[tuple[Path, Path]]:
         target = Path(os.path.realpath(path))
         if target.exists() and not target.is_file():
             raise TenzrError(f"{path}: cannot be written: it is not a regular file.")
+        if target.exists() and not os.access(target, os.W_OK):  # a rename would not notice
+            raise TenzrError(f"{path}: cannot be written: it is read-only.")
         with _temporary_folder(target.parent, ".tenzr-") as folder:
-            yield folder / target.name, target
+            yield folder / Path(path).name, target
     except OSError as error:
         raise _unwritable(path, error) from error
 

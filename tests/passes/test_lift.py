@@ -84,5 +84,6 @@ def test_a_resource_that_has_its_values_is_never_lost():
       return %0, %1 : tensor<2xf32>, tensor<2xf32>
     } {-# dialect_resources: { builtin: { here: "0x040000000000803F00000040" } } #-}""")
     with pytest.warns(tz.TenzrWarning, match="1 elided constant"):
-        lifted, _ = tz.lift_constants(program, min_bytes=1)
-    assert len(lifted.arguments) == 1 and "0000803F00000040" in lifted.to_text()
+        lifted, weights = tz.lift_constants(program, min_bytes=1)
+    assert len(lifted.arguments) == 2
+    assert [values.tolist() for values in weights.values()] == [[1.0, 2.0]]
