@@ -1,6 +1,7 @@
 """Each of these would abort, hang or end in a traceback if it reached native code."""
 
 import contextlib
+import tracemalloc
 
 import jax
 import pytest
@@ -189,6 +190,41 @@ def test_files_of_the_wrong_kind(tmp_path):
     ]:
         with pytest.raises(tz.TenzrError, match=message):
             tz.load(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("start", "message"),
+    [
+        (b"\x10" + bytes(7) + b'{"w": {}}', "a safetensors file"),
+        (b"PK\x03\x04", "zip archive"),
+        (b"GGUF", "GGUF"),
+        (b"\x80\x04\x95", "is not"),
+        (b'"id","text"\n' * 10_000, "is not"),
+        (b"module {", "is not"),
+        (b"", "is not"),
+    ],
+    ids=lambda value: repr(value[:8]),
+)
+def test_a_large_file_of_the_wrong_kind_is_not_read(tmp_path, start, message):
+    with (path := tmp_path / "large.json").open("wb") as file:
+        file.write(start)
+        file.truncate(2**27)
+    source = tz.load(mlp_export())
+    tracemalloc.start()
+    try:
+        for read in (tz.load, lambda path: tz.check(source, source, path)):
+            with pytest.raises(tz.TenzrError, match=message):
+                read(path)
+        with pytest.raises(tz.TenzrError, match="larger than the limit"):
+            tz.Plan.load(path)
+        assert tracemalloc.get_traced_memory()[1] < 2**26
+    finally:
+        tracemalloc.stop()
+
+
+def test_long_text_may_start_with_comments_and_aliases():
+    for start in ("// note\n" * 20_000, '#loc = loc("a")\n' + " " * 2**17):
+        assert len(tz.load((start + function()).encode()).arguments) == 1
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Supplies a program's flattened inputs: the user's tensors, and seeded ones for the rest."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Sequence
+from difflib import get_close_matches
 from functools import cached_property
 from typing import Any
 
@@ -9,12 +10,16 @@ import numpy as np
 from tenzr_mlir.api.program import Program, artifact_of
 from tenzr_mlir.model.domains import Domains, read_domains
 from tenzr_mlir.model.model import Model
+from tenzr_mlir.model.tensors import Tensor
 from tenzr_mlir.model.types import describe_type
-from tenzr_mlir.runtime.inputs import concrete_shapes, match_inputs, stored_type
+from tenzr_mlir.runtime.inputs import concrete_shapes, stored_type
+from tenzr_mlir.runtime.matching import conform, match_keys
 from tenzr_mlir.runtime.seeding import seeded
+from tenzr_mlir.runtime.spare_tensors import check_spare, without_ignored
 from tenzr_mlir.runtime.tensor_files import Stored, in_memory
 from tenzr_mlir.sharding.coercion import as_dims
-from tenzr_mlir.support.errors import TenzrError, plural, some
+from tenzr_mlir.support.errors import TenzrError, plural, quote, some, suggest
+from tenzr_mlir.support.grouping import grouped
 
 
 class Feed:
@@ -25,6 +30,7 @@ class Feed:
         given: The user's tensors, by path or by "#n".
         dims: Sizes for symbolic dimensions.
         default_size: The size of a symbol that nothing else gives. Without it, that is an error.
+        ignore: Patterns for the given tensors that no argument takes, and that may be left out.
     """
 
     def __init__(
@@ -33,11 +39,14 @@ class Feed:
         given: Mapping[str, Stored],
         dims: Mapping[str, int],
         default_size: int | None = None,
+        ignore: Sequence[str] = (),
     ) -> None:
         self._program = program
         exported: Any = program.to_exported()
         self.dtypes = [aval.dtype for aval in exported.in_avals]
-        self.given = match_inputs(program.arguments, self.dtypes, given)
+        keys = match_keys(program.arguments, given)
+        self._check_spare(given, keys, ignore)
+        self.given = conform(program.arguments, self.dtypes, {n: given[keys[n]] for n in keys})
         self._dims, self._default_size = as_dims(dims), default_size
 
     @cached_property
@@ -67,10 +76,35 @@ class Feed:
 
     def require_all(self) -> None:
         """Refuses the inputs if the user left out an argument that the model reads."""
-        left_out = (each for each in self._program.arguments if each.index not in self.given)
-        if missing := [e for e in left_out if e.used and e.index not in self.domains.unread]:
-            named = some(f"{e.path} ({describe_type(e.shape, e.dtype)})" for e in missing)
-            raise TenzrError(f"The inputs lack {plural(len(missing), 'argument')}: {named}.")
+        if missing := self._missing(self.given):
+            raise TenzrError(_describe_missing(missing))
+
+    def _missing(self, given: Container[int]) -> list[Tensor]:
+        left_out = (arg for arg in self._program.arguments if arg.used and arg.index not in given)
+        return [argument for argument in left_out if argument.index not in self.domains.unread]
+
+    def _check_spare(
+        self, given: Mapping[str, Stored], keys: Mapping[int, str], ignore: Sequence[str]
+    ) -> None:
+        """Refuses tensors that no argument takes, unless they are extras of a whole checkpoint."""
+        arguments, taken = self._program.arguments, set(keys.values())
+        spare = without_ignored({key: given[key] for key in given if key not in taken}, ignore)
+        if not spare:
+            return
+        missing, paths = self._missing(keys), [argument.path for argument in arguments]
+        for prefix, unknown in grouped(spare, lambda key: spare[key].prefix).items():
+            if not any(path.startswith(prefix) for path in paths):
+                raise _mismatch(missing, unknown, paths)
+            lacking = [argument for argument in missing if argument.path.startswith(prefix)]
+            if lacking or not prefix:
+                raise _mismatch(lacking, unknown, paths)
+        used = {number: key for number, key in keys.items() if arguments[number].used}
+        quantized = [
+            key
+            for number, key in used.items()
+            if given[key].prefix and given[key].dtype.itemsize == 1 < self.dtypes[number].itemsize
+        ]
+        check_spare(spare, used.values(), quantized)
 
     def tensor(self, number: int, seed: int, all_positive: bool = False) -> Stored:
         """Returns the user's tensor for an argument, or zeros if it is unused, or a seeded one."""
@@ -84,3 +118,19 @@ class Feed:
         return in_memory(
             seeded(shape, dtype, (seed, number), positive, self.domains.bounds.get(number))
         )
+
+
+def _describe_missing(missing: Sequence[Tensor]) -> str:
+    named = some(f"{arg.path} ({describe_type(arg.shape, arg.dtype)})" for arg in missing)
+    return f"The inputs lack {plural(len(missing), 'argument')}: {named}."
+
+
+def _mismatch(missing: Sequence[Tensor], unknown: Sequence[str], paths: list[str]) -> TenzrError:
+    """Names the missing arguments, and then the one spare key that is most like the first."""
+    key, lead = unknown[0], ""
+    if missing:
+        key = get_close_matches(missing[0].path, unknown, n=1, cutoff=0)[0]
+        lead, paths = f"{_describe_missing(missing)}\n  ", [argument.path for argument in missing]
+    others = f", nor any for {plural(len(unknown) - 1, 'other tensor')}" if unknown[1:] else ""
+    hint = suggest(key, paths)
+    return TenzrError(f"{lead}The model has no argument {quote(key)}{others}. {hint}")

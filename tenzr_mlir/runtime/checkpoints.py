@@ -5,14 +5,13 @@ A large one has several, and an index whose `weight_map` names the file of each 
 """
 
 # ruff: noqa: PTH110, PTH111, PTH112
-import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from tenzr_mlir.support.errors import TenzrError, located, quote, some
-from tenzr_mlir.support.files import PathLike, read_file
+from tenzr_mlir.support.files import PathLike, read_json
 
 _MAX_INDEX_BYTES = 2**28  # a larger file is some other file, and is not read into memory
 
@@ -71,10 +70,7 @@ def _listed(folder: Path, pattern: str) -> list[Path]:
 
 
 def _read_index(path: Path) -> dict[str, str]:
-    try:
-        record = json.loads(read_file(path, _MAX_INDEX_BYTES))
-    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise TenzrError(f"is not valid JSON: {error}.") from error
+    record = read_json(path, _MAX_INDEX_BYTES)
     names = record.get("weight_map") if isinstance(record, dict) else None
     if not (names and isinstance(names, dict) and all(isinstance(n, str) for n in names.values())):
         raise TenzrError("is no index of a checkpoint, whose weight_map names each tensor's file.")

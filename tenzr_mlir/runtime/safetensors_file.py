@@ -19,7 +19,7 @@ from safetensors import safe_open
 from tenzr_mlir.support.errors import TenzrError, located, quote
 from tenzr_mlir.support.files import unreadable
 
-LENGTH_BYTES = 8
+_LENGTH_BYTES = 8
 # F6_E2M3 and F6_E3M2 are left out: the format does not say how they are packed.
 _DTYPES: dict[str, np.dtype[Any]] = {
     "BOOL": np.dtype(np.bool_),
@@ -83,17 +83,14 @@ class Entry(NamedTuple):
                 return np.asarray(
                     np.memmap(self.path, np.uint8, "r", self.offset + start, stop - start)
                 )
-            except (
-                OSError,
-                ValueError,
-            ) as error:  # it was removed or cut short since it was listed
+            except (OSError, ValueError) as error:  # removed or cut short since it was listed
                 raise unreadable(error) from error
 
 
 def list_entries(path: Path) -> Iterator[tuple[str, Entry]]:
     """Yields each tensor's key and place. Raises `SafetensorError` if the file is not valid."""
     with safe_open(str(path), framework="numpy"), path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(LENGTH_BYTES), "little")))
+        header = json.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))
         data_start = file.tell()
     header.pop(_METADATA, None)
     for key, fields in header.items():
@@ -129,9 +126,9 @@ def write_safetensors(path: Path, tensors: Mapping[str, Any]) -> None:
         code = _CODES[array.dtype]
         header[key] = {"dtype": code, "shape": array.shape, "data_offsets": (start, offset)}
     text = json.dumps(header).encode()
-    text += b" " * (-len(text) % LENGTH_BYTES)
+    text += b" " * (-len(text) % _LENGTH_BYTES)
     with path.open("wb") as file:
-        file.write(len(text).to_bytes(LENGTH_BYTES, "little") + text)
+        file.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
         for array in (tensors[key] for key in header):
             data = np.ravel(array).view(np.uint8)
             file.write(data[::2] & 0xF | data[1::2] << 4 if array.dtype == _PACKED else data)

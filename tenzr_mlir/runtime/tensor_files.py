@@ -3,26 +3,32 @@
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import jax
 import numpy as np
+from numpy.lib import format as npy
 from safetensors import SafetensorError
 
 from tenzr_mlir.runtime.checkpoints import find_checkpoint
 from tenzr_mlir.runtime.safetensors_file import (
-    LENGTH_BYTES,
     check_storable,
     list_entries,
     write_safetensors,
 )
 from tenzr_mlir.support.errors import TenzrError, located, quote, some, warn
-from tenzr_mlir.support.files import PathLike, format_suffix, replacing, unreadable
+from tenzr_mlir.support.file_kinds import describe_start, is_safetensors, is_zip
+from tenzr_mlir.support.files import START_BYTES, PathLike, format_suffix, replacing, unreadable
 
 Index = tuple[slice, ...]
 TENSOR_SUFFIXES = (".npz", ".safetensors")
-_ZIP_SIGNATURES = (b"PK\x03\x04", b"PK\x05\x06")  # a first member, or the end of an empty archive
+UNTYPED_ADVICE = (
+    "np.savez does not record types such as float8 or int4. Use safetensors, or save the array as "
+    "float32 or int8, which are converted back exactly."
+)
 _DAMAGE = (ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error, SafetensorError)
 
 
@@ -50,7 +56,7 @@ def open_tensors(inputs: Sequence[PathLike]) -> dict[str, Stored]:
         lead = prefix and f"{prefix}/"
         for path in files:
             with located(path):
-                found = {lead + key: each._replace(prefix=lead) for key, each in _open(path)}
+                found = {lead + key: s._replace(prefix=lead) for key, s in open_file(path).items()}
                 if twice := found.keys() & tensors.keys():
                     names = some(map(quote, sorted(twice)))
                     raise TenzrError(f"gives {names}, as an earlier file did.")
@@ -70,30 +76,37 @@ def check_savable(path: PathLike, dtypes: Mapping[str, Any]) -> None:
 
 def save_tensors(path: PathLike, tensors: Mapping[str, Any]) -> None:
     """Writes NumPy arrays atomically, in the format that the path's suffix names."""
-    write = _write_npz if format_suffix(path, TENSOR_SUFFIXES) == ".npz" else write_safetensors
+    format_suffix(path, TENSOR_SUFFIXES)
     with replacing(path) as draft:
-        write(draft, tensors)
+        write_tensors(draft, tensors)
 
 
-def _open(path: Path) -> list[tuple[str, Stored]]:
-    """A file's header says which kind it is."""
+def write_tensors(path: Path, tensors: Mapping[str, Any]) -> None:
+    """Writes NumPy arrays as .npz if the path is named so, and otherwise as safetensors."""
+    (_write_npz if path.suffix.lower() == ".npz" else write_safetensors)(path, tensors)
+
+
+def open_file(path: Path) -> dict[str, Stored]:
+    """Reads the headers of one file, whose first bytes say which kind it is."""
+    with _reading(), path.open("rb") as file:
+        start = file.read(START_BYTES)
+        if is_safetensors(start):
+            return {key: Stored(e.shape, e.dtype, e.read) for key, e in list_entries(path)}
+        if is_zip(start):
+            return dict(_open_npz(path))
+    raise TenzrError(f"cannot be read as .npz or safetensors.{describe_start(start)}")
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
     try:
-        return list(_read_npz(path) if _is_npz(path) else _open_safetensors(path))
+        yield
     except TenzrError:
         raise
-    except OSError as error:
+    except (OSError, MemoryError) as error:
         raise unreadable(error) from error
     except _DAMAGE as error:
         raise TenzrError(f"cannot be read as .npz or safetensors: {error}") from error
-
-
-def _is_npz(path: Path) -> bool:
-    """Looks only at the first bytes: `zipfile.is_zipfile` searches the data, which can be any."""
-    with path.open("rb") as file:
-        start = file.read(LENGTH_BYTES + 1)
-    # A safetensors header's length can spell a zip's signature. But its JSON then opens where a
-    # zip names its compression method, and no method has that number.
-    return start.startswith(_ZIP_SIGNATURES) and start[LENGTH_BYTES:] != b"{"
 
 
 def _write_npz(path: Path, tensors: Mapping[str, Any]) -> None:
@@ -108,14 +121,34 @@ def _write_npz(path: Path, tensors: Mapping[str, Any]) -> None:
                 np.save(member, array)
 
 
-def _read_npz(path: Path) -> Iterator[tuple[str, Stored]]:
-    with np.load(path, allow_pickle=False) as archive:
-        for key in archive:
-            if not isinstance(array := archive[key], np.ndarray):
-                raise ValueError(f"{key} is no array")
-            yield key, in_memory(array)
+def _open_npz(path: Path) -> Iterator[tuple[str, Stored]]:
+    # Each device asks for its shard in turn, so the last array is kept.
+    @lru_cache(maxsize=1)
+    def load(name: str) -> Any:
+        with located(path), _reading(), archive.open(name) as member:
+            return npy.read_array(member)
+
+    def read(name: str, index: Index) -> Any:
+        return in_memory(load(name)).read(index)
+
+    archive = zipfile.ZipFile(path)  # it closes when the last of its tensors goes
+    for name in archive.namelist():
+        with archive.open(name) as member:
+            shape, dtype = _read_npy_header(name, member)
+        yield name.removesuffix(".npy"), Stored(shape, dtype, partial(read, name))
 
 
-def _open_safetensors(path: Path) -> Iterator[tuple[str, Stored]]:
-    for key, entry in list_entries(path):
-        yield key, Stored(entry.shape, entry.dtype, entry.read)
+def _read_npy_header(name: str, member: IO[bytes]) -> tuple[tuple[int, ...], Any]:
+    if not name.endswith(".npy"):
+        raise ValueError(f"{quote(name)} in it is no array. PyTorch's files are not read.")
+    is_first_version = npy.read_magic(member) == (1, 0)
+    read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+    try:
+        shape, _, dtype = read_header(member)
+    except ValueError as error:
+        if "dtype descriptor" not in str(error):
+            raise
+        raise TenzrError(f"{quote(name)} has a dtype that NumPy lacks. {UNTYPED_ADVICE}") from error
+    if dtype.hasobject:
+        raise ValueError(f"{quote(name)} in it holds Python objects, such as a nested dict.")
+    return shape, dtype
