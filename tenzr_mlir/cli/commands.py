@@ -2,12 +2,13 @@
 
 import warnings
 from functools import partial
-from typing import Annotated
+from typing import Annotated, cast
 
 import typer
 
 import tenzr_mlir as tz
 from tenzr_mlir.cli import outputs, parameters, parsing
+from tenzr_mlir.cli.outputs import Outputs
 from tenzr_mlir.report.terminal import Terminal, write_json, write_out
 from tenzr_mlir.support.errors import TenzrError, TenzrWarning, warn
 from tenzr_mlir.support.files import format_suffix
@@ -63,7 +64,7 @@ def ls(
 
     parsing.import_modules(imports)
     rules = parsing.optional_plan(plan, mesh)
-    program = tz.load(model)
+    program = parsing.load_model(model)
     resolution = tz.resolve(program, rules) if rules else None
     if as_json:
         write_json(listing_json(program, resolution))
@@ -80,13 +81,17 @@ def shard(
     output: parameters.Output = None,
     mesh: parameters.MeshSizes = None,
     imports: parameters.Imports = None,
+    force: parameters.Force = False,
 ) -> None:
     """Apply a plan. What each rule matched goes to standard error."""
     from tenzr_mlir.cli.shard import print_summary
 
-    outputs.check_model_output(output, plan)
-    parsing.import_modules(imports)
-    sharded = tz.shard(model, parsing.load_plan(plan, mesh))
+    files = Outputs(model, [plan, *parsing.import_modules(imports)], force)
+    files.add_model(output)
+    rules, source = parsing.load_plan(plan, mesh), parsing.open_model(model)
+    replaces = rules.existing == "replace"
+    files.check_in_place(output, source, lambda: "shardings" if replaces and source.mesh else None)
+    sharded = tz.shard(source, rules)
     outputs.write_model(sharded, output)
     assert sharded.resolution is not None
     print_summary(Terminal(stderr=True), sharded.resolution)
@@ -111,8 +116,8 @@ def check(
     if (plan is None) == (against is None):
         raise TenzrError("Give either --plan or --against.")
     parsing.import_modules(imports)
-    rules, source = parsing.optional_plan(plan, mesh), tz.load(model)
-    sharded = tz.shard(source, rules) if rules else tz.load(against)
+    rules, source = parsing.optional_plan(plan, mesh), parsing.load_model(model)
+    sharded = parsing.load_model(against) if against else tz.shard(source, cast("tz.Plan", rules))
     report = check_programs(
         source, sharded, inputs or [], parsing.parse_dims(dims), seed, tolerance
     )
@@ -130,6 +135,7 @@ def run(
     plan: parameters.Plan = None,
     mesh: parameters.MeshSizes = None,
     inputs: parameters.InputFiles = None,
+    ignore: parameters.Ignore = None,
     output: parameters.TensorOutput = None,
     dims: parameters.Dims = None,
     seed: parameters.Seed = 0,
@@ -140,22 +146,25 @@ def run(
     detect_cluster: parameters.DetectCluster = False,
     timeout: parameters.Timeout = 30,
     imports: parameters.Imports = None,
+    force: parameters.Force = False,
 ) -> None:
     """Run a model, in one process or several. Without accelerators, on virtual CPU devices."""
-    from tenzr_mlir.cli.run import run_program
-    from tenzr_mlir.runtime.checkpoints import find_checkpoint
+    from tenzr_mlir.cli.run import check_replaceable, run_program
     from tenzr_mlir.runtime.devices import cluster_of
     from tenzr_mlir.runtime.tensor_files import TENSOR_SUFFIXES
 
     cluster = cluster_of(coordinator, processes, process_id, detect_cluster, timeout)
     if output is not None:
         format_suffix(output, TENSOR_SUFFIXES)
-    read = [file for each in inputs or () for file in find_checkpoint(each).files]
-    outputs.check_output(output, model, plan, *read)
-    parsing.import_modules(imports)
-    rules = parsing.optional_plan(plan, mesh)
-    program = tz.shard(model, rules) if rules else tz.load(model)
-    run_program(program, inputs or [], parsing.parse_dims(dims), seed, output, repeat, cluster)
+    read = [plan, *parsing.input_files(inputs), *parsing.import_modules(imports)]
+    files = Outputs(model, read, force)
+    files.add(output)
+    rules, source = parsing.optional_plan(plan, mesh), parsing.open_model(model)
+    program = tz.shard(source, rules) if rules else tz.load(source)
+    if output and files.must_keep(output):
+        check_replaceable(output, program)
+    sizes = parsing.parse_dims(dims)
+    run_program(program, inputs or [], ignore or [], sizes, seed, output, repeat, cluster)
 
 
 @app.command()
@@ -181,13 +190,16 @@ def explain(
     latency: parameters.Latency = None,
     dims: parameters.Dims = None,
     imports: parameters.Imports = None,
+    force: parameters.Force = False,
 ) -> None:
     """Show what a sharding costs, and which rule is to blame. Over a limit, exit with 1."""
     from tenzr_mlir.analysis.budget import Budget
     from tenzr_mlir.cli.explain import Display, baseline, is_within, show
 
-    outputs.check_output(html, model, plan, against)
-    outputs.check_output(hlo, model, plan, against, html)
+    read = [plan, against, parsing.cluster_file(hardware), *parsing.import_modules(imports)]
+    files = Outputs(model, read, force)
+    files.add(html, outputs.PAGE)
+    files.add(hlo, outputs.HLO)
     budget = Budget.of(memory_limit, wire_limit, replicated_limit, redundancy_limit, weights)
     explained = partial(
         tz.explain,
@@ -197,8 +209,7 @@ def explain(
         memory_limit=memory_limit,
         dims=parsing.parse_dims(dims),
     )
-    parsing.import_modules(imports)
-    rules, source = parsing.optional_plan(plan, mesh), tz.load(model)
+    rules, source = parsing.optional_plan(plan, mesh), parsing.load_model(model)
     before = baseline(against, source, mesh, explained) if against else None
     report = explained(tz.shard(source, rules) if rules else source, hlo=hlo)
     show(report, before, Display(as_json, everything, html))
@@ -224,16 +235,17 @@ def auto(
     latency: parameters.Latency = None,
     dims: parameters.Dims = None,
     imports: parameters.Imports = None,
+    force: parameters.Force = False,
 ) -> None:
     """Find a plan. Progress goes to standard error."""
-    outputs.check_plan_output(output, model)
+    read = [plan, args_from, parsing.cluster_file(hardware), *parsing.import_modules(imports)]
+    Outputs(model, read, force).add_plan(output)
     pinned, shared = (tz.Plan.load(each) if each else None for each in (plan, args_from))
     devices = parsing.mesh_to_plan(mesh, plan or args_from)
     machine = parsing.hardware_of(hardware, flops, bandwidth, latency)
-    parsing.import_modules(imports)
     say, sizes = Terminal(stderr=True).say, parsing.parse_dims(dims)
     found = tz.autoshard(
-        *(model, devices, memory_limit, machine, pinned),
+        *(parsing.open_model(model), devices, memory_limit, machine, pinned),
         dims=sizes,
         progress=say,
         compiler=compiler,
@@ -250,11 +262,11 @@ def read_plan(
     model: parameters.ModelFile,
     output: parameters.PlanOutput = None,
     imports: parameters.Imports = None,
+    force: parameters.Force = False,
 ) -> None:
     """Read the plan back out of a sharded model."""
-    outputs.check_plan_output(output, model)
-    parsing.import_modules(imports)
-    outputs.write_plan(tz.extract_plan(model), output)
+    Outputs(model, parsing.import_modules(imports), force).add_plan(output)
+    outputs.write_plan(tz.extract_plan(parsing.open_model(model)), output)
 
 
 @app.command()
@@ -264,14 +276,15 @@ def lift(
     weights: parameters.WeightsFile,
     min_bytes: parameters.MinBytes = "1MiB",
     imports: parameters.Imports = None,
+    force: parameters.Force = False,
 ) -> None:
     """Turn large constants into arguments that a plan can shard."""
     from tenzr_mlir.cli.lift import lift_file
 
-    outputs.check_model_output(output)
-    outputs.check_output(weights, model, output)
-    parsing.import_modules(imports)
-    lift_file(Terminal(stderr=True), model, output, weights, as_bytes(min_bytes, "--min-bytes"))
+    files = Outputs(model, parsing.import_modules(imports), force)
+    files.add_model(output)
+    files.add(weights)
+    lift_file(model, output, weights, as_bytes(min_bytes, "--min-bytes"), files)
 
 
 @app.command()
@@ -281,13 +294,17 @@ def convert(
     output: parameters.Output = None,
     mesh: parameters.MeshForShardy = None,
     imports: parameters.Imports = None,
+    force: parameters.Force = False,
 ) -> None:
     """Rewrite the shardings between GSPMD and Shardy."""
-    outputs.check_model_output(output)
+    files = Outputs(model, parsing.import_modules(imports), force)
+    files.add_model(output)
     if to == "gspmd" and (mesh is not None or (output and output.suffix.lower() == ".jaxexport")):
         raise TenzrError("GSPMD has no mesh, and no place in a .jaxexport: write .mlir or .mlirbc.")
-    parsing.import_modules(imports)
-    program = tz.load(model)
+    program = parsing.load_model(model)
+    files.check_in_place(
+        output, program, lambda: "mesh" if to == "gspmd" and program.mesh else None
+    )
     sizes = None if mesh is None else parsing.parse_sizes(mesh)
     outputs.write_model(program.to_gspmd() if to == "gspmd" else program.to_shardy(sizes), output)
 

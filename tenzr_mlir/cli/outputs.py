@@ -1,48 +1,106 @@
-"""Checks the commands' outputs before the work starts, and writes them afterwards."""
+"""Checks the commands' outputs before the work starts, and writes them afterwards.
+
+A command replaces only what can be made again, unless it is given `--force`. Even then, the one
+input that it may replace is its model, with another model.
+"""
 
 from __future__ import annotations
 
-from contextlib import suppress
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tenzr_mlir.cli.plan_stamp import is_generated, stamped
 from tenzr_mlir.report.terminal import write_out
 from tenzr_mlir.support.errors import TenzrError
-from tenzr_mlir.support.files import check_writable, format_suffix
+from tenzr_mlir.support.files import format_suffix, is_same_file, is_stream, write_file
+from tenzr_mlir.support.overwriting import Kind, check_distinct, has_contents
 
 if TYPE_CHECKING:
     from tenzr_mlir.api.program import Program
     from tenzr_mlir.plan.plan import Plan
 
-
-def check_output(path: Path | None, *others: Path | None) -> None:
-    """Refuses an output that cannot be written, or that would overwrite one of `others`."""
-    if path is None:
-        return
-    check_writable(path)
-    for other in filter(None, others):
-        with suppress(OSError, RuntimeError):  # reading that file will say what is wrong with it
-            if path.resolve() == other.resolve():
-                raise TenzrError(f"Writing {path} would overwrite {other}. Choose another name.")
+HLO = Kind("compiled HLO", (".hlo",), rb"HloModule ")
+PAGE = Kind("an HTML page", (".html", ".htm"), rb"(?i)\s*<!doctype html>")
 
 
-def check_model_output(path: Path | None, *others: Path | None) -> None:
-    from tenzr_mlir.api.program import MODEL_SUFFIXES
+class Outputs:
+    """The files of one command. Each output is checked against its inputs and earlier outputs.
 
-    if path is not None:
+    Args:
+        model: The model that it reads.
+        inputs: Every other file that it reads. None stands for an option that was not given.
+        force: Whether it may replace files that cannot be made again.
+    """
+
+    def __init__(self, model: Path, inputs: Iterable[Path | None], force: bool) -> None:
+        self._model, self._taken, self._force = model, list(inputs), force
+
+    def add(self, path: Path | None, kind: Kind | None = None) -> None:
+        """Adds an output. Without a `kind`, the caller must look at what it would replace."""
+        if path is None:
+            return
+        check_distinct(path, [self._model, *self._taken])
+        self._taken.append(path)
+        if kind and self.must_keep(path) and not kind.includes(path):
+            raise refusal(path, f"which is not {kind.noun}")
+
+    def add_model(self, path: Path | None) -> None:
+        """Adds an output that may replace the model, so the caller must `check_in_place`."""
+        from tenzr_mlir.api.program import MODEL_SUFFIXES
+
+        if path is None:
+            return
         format_suffix(path, MODEL_SUFFIXES)
-    check_output(path, *others)
+        if is_same_file(path, self._model):
+            check_distinct(path, self._taken)
+        else:
+            self.add(path, Kind("a model", MODEL_SUFFIXES))
+
+    def add_plan(self, path: Path | None) -> None:
+        from tenzr_mlir.api.program import MODEL_SUFFIXES
+
+        if path is not None and path.suffix.lower() in MODEL_SUFFIXES:
+            raise TenzrError(
+                f"{path} is a model's name, and this command writes a plan, such as plan.toml. "
+                "`tenzr shard` then applies it."
+            )
+        self.add(path)
+        if path is not None and self.must_keep(path) and not is_generated(path):
+            raise refusal(path, "which tenzr did not write, or which was edited since")
+
+    def check_in_place(
+        self, path: Path | None, source: Program, dropped: Callable[[], str | None]
+    ) -> None:
+        """Refuses to replace the model with a file that holds less than `source` does.
+
+        `dropped` names what the command takes away, if anything. The format may take more.
+        """
+        if path is None or self._force or not is_same_file(path, self._model):
+            return
+        if lost := _dropped_by_format(source, path.suffix.lower()) or dropped():
+            raise refusal(path, f"which is the model, and lose its {lost}")
+
+    def must_keep(self, path: Path) -> bool:
+        """Returns whether the output holds data that may go only if it can be made again."""
+        return not self._force and has_contents(path)
 
 
-def check_plan_output(path: Path | None, model: Path) -> None:
-    from tenzr_mlir.api.program import MODEL_SUFFIXES
+def refusal(path: Path, reason: str) -> TenzrError:
+    return TenzrError(
+        f"This would overwrite {path}, {reason}. Choose another name, or pass --force."
+    )
 
-    if path is not None and path.suffix.lower() in MODEL_SUFFIXES:
-        raise TenzrError(
-            f"{path} is a model's name, and this command writes a plan, such as plan.toml. "
-            "`tenzr shard` then applies it."
-        )
-    check_output(path, model)
+
+def _dropped_by_format(source: Program, suffix: str) -> str | None:
+    from tenzr_mlir.api.program import artifact_of
+    from tenzr_mlir.model.portable import drop_foreign_attributes
+
+    if artifact_of(source).metadata:
+        return None if suffix == ".jaxexport" else "pytrees and VJPs"
+    module = source.to_module()
+    is_lossy = suffix != ".mlir" and drop_foreign_attributes(module.operation)
+    return "attributes of other dialects" if is_lossy else None
 
 
 def write_model(program: Program, path: Path | None) -> None:
@@ -53,7 +111,8 @@ def write_model(program: Program, path: Path | None) -> None:
 
 
 def write_plan(plan: Plan, path: Path | None) -> None:
+    text = plan.dumps()
     if path:
-        plan.save(path)
+        write_file(path, (text if is_stream(path) else stamped(text)).encode())
     else:
-        write_out(plan.dumps())
+        write_out(text)

@@ -49,6 +49,15 @@ InputFiles = Annotated[
         help=".npz or safetensors, keyed by path; or a checkpoint's folder or index. Repeatable.",
     ),
 ]
+Ignore = Annotated[
+    list[str] | None,
+    Option(
+        "--ignore",
+        metavar="PATTERN",
+        help="Tensors of the inputs that the model does not take, to leave out. Repeatable.",
+    ),
+]
+Force = Annotated[bool, Option("--force", help="Overwrite even what cannot be made again.")]
 Dims = Annotated[
     list[str] | None,
     Option("--dim", metavar="NAME=SIZE", help="A symbolic size. Repeatable."),
@@ -156,7 +165,7 @@ BatchArgs = Annotated[
 # lift
 RequiredOutput = Annotated[Path, _output("OUT", _MODEL_FORMATS)]
 WeightsFile = Annotated[
-    Path, Option("--weights", metavar="FILE", help="The values, as safetensors.")
+    Path, Option("--weights", metavar="FILE", help="The values, as safetensors or .npz.")
 ]
 MinBytes = Annotated[str, Option("--min-bytes", metavar="SIZE", help="Smaller constants stay.")]
 

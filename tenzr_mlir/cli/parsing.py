@@ -12,26 +12,60 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import tenzr_mlir as tz
 from tenzr_mlir.cost.hardware import Hardware, adjusted, as_hardware
 from tenzr_mlir.support.errors import TenzrError, located, quote, warn
+from tenzr_mlir.support.files import is_same_file
 from tenzr_mlir.support.units import parse_count
 
 if TYPE_CHECKING:
+    from tenzr_mlir.api.program import Program
     from tenzr_mlir.plan.plan import Plan
 
 Number = TypeVar("Number", int, float)
 
 
-def import_modules(names: list[str] | None) -> None:
-    """Imports each `--import`, which names a module or a .py file."""
+def import_modules(names: list[str] | None) -> list[Path]:
+    """Imports each `--import`, which names a module or a .py file, and returns their files."""
     if names:
         sys.path.append(str(Path.cwd()))
+    files = []
     for name in names or ():
         file = Path(name)
         if file.suffix == ".py":
-            sys.path.insert(0, str(file.parent))
+            sys.path.insert(0, str(file.parent.absolute()))
         try:
-            importlib.import_module(file.stem if file.suffix == ".py" else name)
+            module = importlib.import_module(file.stem if file.suffix == ".py" else name)
         except Exception as error:  # the user's code can raise anything
             raise TenzrError(f"--import {name}: {type(error).__name__}: {error}") from error
+        found = getattr(module, "__file__", None)
+        if file.suffix == ".py" and not (found and is_same_file(found, file)):
+            raise TenzrError(f"--import {name}: the name {file.stem} leads to {module!r} instead.")
+        if found:
+            files.append(Path(found))
+    return files
+
+
+def open_model(path: Path) -> Program:
+    """Opens a model that every command can take. The first use of its module checks the rest."""
+    from tenzr_mlir.api.load import open_file
+    from tenzr_mlir.api.program import Program
+
+    return Program(open_file(path, strict=True))
+
+
+def load_model(path: Path) -> Program:
+    return tz.load(open_model(path))
+
+
+def cluster_file(hardware: str | None) -> Path | None:
+    """Returns the file that `--hardware` names, or None for a preset."""
+    return Path(hardware) if hardware and hardware.lower().endswith(".toml") else None
+
+
+def input_files(inputs: list[str] | None) -> list[Path | None]:
+    """Returns every file behind `--inputs`, with the shards and the index of each checkpoint."""
+    from tenzr_mlir.runtime.checkpoints import find_checkpoint
+
+    checkpoints = map(find_checkpoint, inputs or ())
+    return [file for found in checkpoints for file in (found.index_file, *found.files)]
 
 
 def parse_dims(entries: list[str] | None) -> dict[str, int]:

@@ -16,6 +16,7 @@ from jax.experimental import multihost_utils
 from tenzr_mlir.api.feed import Feed
 from tenzr_mlir.api.program import Program, artifact_of
 from tenzr_mlir.cli.device_fallback import with_devices
+from tenzr_mlir.cli.outputs import refusal
 from tenzr_mlir.model.types import describe_type
 from tenzr_mlir.report.terminal import Terminal
 from tenzr_mlir.runtime.comparing import default_tolerance, widened
@@ -23,14 +24,23 @@ from tenzr_mlir.runtime.devices import Cluster
 from tenzr_mlir.runtime.inputs import is_key, stored_type, to_jax
 from tenzr_mlir.runtime.replicas import Disagreement, compare_replicas
 from tenzr_mlir.runtime.runner import reading_results, wait_for
-from tenzr_mlir.runtime.tensor_files import Stored, check_savable, open_tensors, save_tensors
+from tenzr_mlir.runtime.tensor_files import (
+    TENSOR_SUFFIXES,
+    Stored,
+    check_savable,
+    open_file,
+    open_tensors,
+    save_tensors,
+)
 from tenzr_mlir.sharding.named import undivided, ways
-from tenzr_mlir.support.errors import TenzrError, plural, warn
+from tenzr_mlir.support.errors import TenzrError, plural, quote, some, warn
+from tenzr_mlir.support.overwriting import Kind
 
 
 def run_program(
     program: Program,
     files: Sequence[str],
+    ignore: Sequence[str],
     dims: dict[str, int],
     seed: int,
     output: Path | None,
@@ -38,7 +48,7 @@ def run_program(
     cluster: Cluster | None,
 ) -> None:
     log, exported = Terminal(stderr=True), program.to_exported()
-    feed = Feed(program, open_tensors(files), dims)
+    feed = Feed(program, open_tensors(files), dims, ignore=ignore)
     if files:
         feed.require_all()
     else:
@@ -70,6 +80,19 @@ def run_program(
         _print_means(program, keys, arrays)
     else:
         save_tensors(output, dict(zip(keys, arrays, strict=True)))
+
+
+def check_replaceable(output: Path, program: Program) -> None:
+    """Refuses to replace tensors that are not results, such as a checkpoint's."""
+    try:
+        stored = open_file(output)
+    except TenzrError:
+        if not Kind("tensors", TENSOR_SUFFIXES).includes(output):
+            raise refusal(output, "which is not a file of tensors") from None
+        return
+    keys = set(_result_keys(program))
+    if others := [key for key in stored if key not in keys and key.split("/")[0] != "result"]:
+        raise refusal(output, f"which holds {some(map(quote, others), limit=3)} and not results")
 
 
 def _result_keys(program: Program) -> list[str]:

@@ -9,16 +9,30 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tenzr_mlir.ir.bindings import ir, new_context
-from tenzr_mlir.ir.serialization import check_nesting, is_bytecode, read_module, to_bytecode
+from tenzr_mlir.ir.serialization import (
+    check_nesting,
+    is_bytecode,
+    may_be_text,
+    read_module,
+    to_bytecode,
+)
 from tenzr_mlir.opt.command_line import SPLIT_MARKER, CommandLine
 from tenzr_mlir.opt.diagnostics import Diagnostic, Place, Source, shows_op
 from tenzr_mlir.opt.expectations import mismatches
 from tenzr_mlir.opt.pipeline import make_manager, read_steps
 from tenzr_mlir.support.errors import TenzrError, TenzrWarning, located
-from tenzr_mlir.support.files import MAX_MODEL_BYTES, read_file, unreadable, write_file
+from tenzr_mlir.support.file_kinds import describe_start
+from tenzr_mlir.support.files import MAX_MODEL_BYTES, read_file, read_stream, write_file
+from tenzr_mlir.support.overwriting import Kind, check_distinct, has_contents
 
 if TYPE_CHECKING:
     from tenzr_mlir.passes import Pass
+
+_NOT_MLIR = "is neither MLIR text in UTF-8 nor bytecode."
+# What it prints starts with a module, an alias or the marker after an empty part.
+_OUTPUT = Kind(
+    "MLIR", (".mlir", ".mlirbc", ".bc"), rb'ML\xefR|module |"builtin\.module"|[#!]\w+ = |// -----'
+)
 
 
 def run(line: CommandLine) -> bool:
@@ -26,8 +40,10 @@ def run(line: CommandLine) -> bool:
     steps = read_steps(line, new_context())
     from_stdin = line.input in (None, "-")
     name = "<stdin>" if from_stdin else str(line.input)
+    if line.o != "-":
+        _check_output(line.o, "/dev/stdin" if from_stdin else name)
     with located(name):
-        content = _decoded(_read_stdin() if from_stdin else read_file(name, MAX_MODEL_BYTES))
+        content = _decoded(_read(None if from_stdin else name))
     source = Source(name, content.splitlines() if isinstance(content, str) else [])
     outputs: list[bytes] = []
     succeeded = True
@@ -50,25 +66,34 @@ def run(line: CommandLine) -> bool:
     return succeeded
 
 
-def _read_stdin() -> bytes:
+def _check_output(output: str, input: str) -> None:
+    """Refuses to work in place, since printing drops locations and comments, and passes more."""
+    check_distinct(output, [input])
+    if has_contents(output) and not _OUTPUT.includes(output):
+        raise TenzrError(f"This would overwrite {output}, which is not MLIR. Choose another name.")
+
+
+def _read(path: str | None) -> bytes:
+    """Reads a file, or standard input."""
+    if path is not None:
+        return read_file(path, MAX_MODEL_BYTES, _check_start)
     if sys.stdin is None:
         raise TenzrError("is closed. Name an input file.")
-    try:
-        return sys.stdin.buffer.read()
-    except OSError as error:
-        raise unreadable(error) from error
+    return read_stream(sys.stdin.buffer, MAX_MODEL_BYTES, _check_start)
+
+
+def _check_start(start: bytes) -> None:
+    if not (is_bytecode(start) or may_be_text(start)):
+        hint = describe_start(start) or " `tenzr shard` reads an Exported."
+        raise TenzrError(_NOT_MLIR + hint)
 
 
 def _decoded(data: bytes) -> str | bytes:
     """Returns bytecode as it is, and text as a string."""
-    if is_bytecode(data):
-        return data
-    if b"\0" not in data[:64]:
-        try:
-            return data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            pass
-    raise TenzrError("is neither MLIR text in UTF-8 nor bytecode. `tenzr shard` reads an Exported.")
+    try:
+        return data if is_bytecode(data) else data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise TenzrError(_NOT_MLIR) from error
 
 
 def _parts(content: str | bytes, marker: str | None) -> Iterator[str | bytes]:
