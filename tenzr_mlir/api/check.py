@@ -3,11 +3,9 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import jax
-import ml_dtypes
 import numpy as np
 
 from tenzr_mlir.api.feed import Feed
@@ -16,8 +14,9 @@ from tenzr_mlir.api.program import Program
 from tenzr_mlir.model.tensors import Tensor
 from tenzr_mlir.model.types import describe_type
 from tenzr_mlir.plan.resolution import plain
-from tenzr_mlir.runtime.comparing import compare, is_inexact, is_rounding_noise
-from tenzr_mlir.runtime.inputs import to_jax, to_numpy
+from tenzr_mlir.runtime.comparing import compare_results
+from tenzr_mlir.runtime.inputs import is_inexact, to_jax, to_numpy
+from tenzr_mlir.runtime.noise import noise_probes
 from tenzr_mlir.runtime.replicas import compare_replicas
 from tenzr_mlir.runtime.runner import Runner, reading_results, runtime_mesh, wait_for
 from tenzr_mlir.runtime.tensor_files import Stored, in_memory, open_tensors
@@ -34,9 +33,11 @@ class ResultCheck:
 
     Attributes:
         path: The result's path.
-        error: For floats, the difference relative to the reference's scale. For other types, the
-            share of elements that differ. If the devices' copies differ by more, it is that.
-        tolerance: The error that was allowed.
+        error: For floats, the difference relative to the reference or, if the result updates an
+            argument, to the update. For other types, the share of elements that differ. If the
+            devices' copies differ by more, it is that.
+        tolerance: The error that was allowed. It is more than was asked for if rounding moves the
+            source's own result further.
         spec: The sharding that the program declares for the result, or None if it is open.
         problems: What is wrong with the numbers, the sharding or the copies, if anything.
     """
@@ -104,7 +105,8 @@ def check(
         dims: Sizes for symbols that no input gives.
         seed: The seed for the arguments that are made up.
         tolerance: The error allowed for floats, from the reference and between copies. By default
-            the first follows the dtype, and the second is 0.
+            the first follows the dtype, and the second is 0. One that is finer than the model's
+            narrowest float also leaves no allowance for rounding noise and ties.
 
     Returns:
         A verdict on each result. A difference is reported there, and is not raised.
@@ -132,31 +134,26 @@ def check(
             return results, list(map(to_numpy, results))
 
     # Some models need positive inputs in ways that their ops do not show, so NaNs get a second try.
+    made_up = [a.path for a in reference.arguments if a.used and a.index not in feed.given]
     attempts = []
-    for all_positive in (False, True):
-        arrays = [
-            feed.tensor(each.index, seed, all_positive).whole() for each in reference.arguments
-        ]
+    for all_positive in (False, True) if made_up else (False,):
+        arrays = [feed.tensor(a.index, seed, all_positive).whole() for a in reference.arguments]
         originals, expected = run_source(arrays)
         attempts.append((sum(map(_count_nans, expected)), arrays, originals, expected))
         if not attempts[-1][0]:
             break
     _, arrays, originals, expected = min(attempts, key=lambda attempt: attempt[0])
-    with located("The sharded program"):
+    with located("The sharded program"), reading_results():
         actual = run(_runner(candidate).run_flat, arrays, shared)
-    nudged = cache(lambda: run_source([_nudged(each, seed) for each in arrays])[1])
+        numbers = list(map(to_numpy, actual))
+    probes = noise_probes(arrays, feed.domains, lambda moved: run_source(moved)[1], seed)
+    verdicts = compare_results(numbers, expected, arrays, probes, feed.domains.epsilon, tolerance)
 
     def check_result(result: Tensor) -> ResultCheck:
-        got, wanted = to_numpy(actual[result.index]), expected[result.index]
-        error, allowed, problem = compare(got, wanted, feed.domains.is_half_precision, tolerance)
-        could_be_noise = (
-            problem and tolerance is None and np.isfinite(error) and is_inexact(wanted.dtype)
-        )
-        if could_be_noise and is_rounding_noise(got, wanted, nudged()[result.index], allowed):
-            problem = None
+        error, allowed, problem = verdicts[result.index]
         problems = [problem, _layout_problem(candidate, result, actual[result.index])]
         # Copies must be equal, unless the user has said how far floats may be off.
-        leeway = 0 if tolerance is None else allowed
+        leeway = (tolerance or 0) if is_inexact(expected[result.index].dtype) else 0
         for whose, results in (("its", actual), ("the source's", originals)):
             copies = compare_replicas(results[result.index])
             if copies and copies.error > leeway:
@@ -164,9 +161,6 @@ def check(
                 error = max(error, copies.error)
         return ResultCheck(result.path, error, allowed, result.spec, tuple(filter(None, problems)))
 
-    made_up = (
-        each.path for each in reference.arguments if each.used and each.index not in feed.given
-    )
     with reading_results():
         return CheckReport(tuple(map(check_result, candidate.results)), tuple(made_up))
 
@@ -220,16 +214,6 @@ def _given(program: Program, inputs: Any) -> dict[str, Stored]:
 
 def _count_nans(array: Any) -> int:
     return int(np.sum(np.isnan(array))) if is_inexact(array.dtype) else 0
-
-
-def _nudged(array: Any, seed: int) -> Any:
-    """Returns the array with each float moved at random by about one unit in the last place."""
-    if not is_inexact(array.dtype):
-        return array
-    signs = np.random.default_rng(seed).integers(-1, 2, array.shape)
-    return np.asarray(array * (1 + signs * float(ml_dtypes.finfo(array.dtype).eps))).astype(
-        array.dtype
-    )
 
 
 def _layout_problem(program: Program, result: Tensor, array: Any) -> str | None:

@@ -1,6 +1,7 @@
 """Supplies a program's flattened inputs: the user's tensors, and seeded ones for the rest."""
 
 from collections.abc import Container, Mapping, Sequence
+from dataclasses import replace
 from difflib import get_close_matches
 from functools import cached_property
 from typing import Any
@@ -62,17 +63,9 @@ class Feed:
 
     @cached_property
     def domains(self) -> Domains:
-        """The values that suit each argument, by argument number rather than by position."""
+        """The values that suit each argument."""
         module = self._program.to_module()
-        model = Model(module.operation, artifact_of(self._program).export_signature)
-        numbers = {slot.position: slot.number for slot in model.signature.arguments}
-        positive, bounds, unread, is_half = read_domains(model)
-        return Domains(
-            {numbers[position] for position in positive & numbers.keys()},
-            {numbers[position]: bounds[position] for position in bounds.keys() & numbers.keys()},
-            {numbers[position] for position in unread & numbers.keys()},
-            is_half,
-        )
+        return read_domains(Model(module.operation, artifact_of(self._program).export_signature))
 
     def require_all(self) -> None:
         """Refuses the inputs if the user left out an argument that the model reads."""
@@ -114,10 +107,10 @@ class Feed:
         if not self._program.arguments[number].used:
             words, plain = stored_type(dtype)
             return in_memory(np.broadcast_to(np.zeros((), plain), (*shape, *words)))
-        positive = all_positive or number in self.domains.positive
-        return in_memory(
-            seeded(shape, dtype, (seed, number), positive, self.domains.bounds.get(number))
-        )
+        domain = self.domains.arguments[number]
+        if all_positive:
+            domain = replace(domain, is_positive=True, is_state=False)
+        return in_memory(seeded(shape, dtype, domain, seed, number))
 
 
 def _describe_missing(missing: Sequence[Tensor]) -> str:

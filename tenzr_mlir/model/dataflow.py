@@ -66,13 +66,18 @@ def arguments_read(site: Site) -> set[int]:
 
 
 def arguments_behind(values: list[Flow], also_through: frozenset[str] = frozenset()) -> set[int]:
-    """Returns the positions of the entry's arguments that the values are copies or views of.
+    """Returns the positions of the entry's arguments among the `origins` of the values."""
+    found = (flow.value for flow in origins(values, also_through))
+    return {value.arg_number for value in found if isinstance(value, ir.BlockArgument)}
+
+
+def origins(values: list[Flow], also_through: frozenset[str] = frozenset()) -> Iterator[Flow]:
+    """Yields the entry's arguments and the computed values that these are copies or views of.
 
     Args:
         values: Where to start.
         also_through: More kinds of op to look through, to all their operands.
     """
-    found: set[int] = set()
     pending = list(values)
     seen: set[Flow] = set()
     while pending:
@@ -82,16 +87,16 @@ def arguments_behind(values: list[Flow], also_through: frozenset[str] = frozense
         seen.add(flow)
         if not isinstance(value, ir.OpResult):
             if frame.caller is None and value.owner == frame.function.body:
-                found.add(ir.BlockArgument(value).arg_number)
+                yield Flow(frame, ir.BlockArgument(value))
                 continue
         elif (kind := value.owner.name) in also_through:
             operands = list(value.owner.operands)
             if len(set(operands)) > 1 or len(operands) == 1:  # x * x is positive for any x
                 pending += (Flow(frame, operand) for operand in operands)
         elif kind not in _TRANSPARENT:
+            yield flow
             continue
         pending += _sources(frame, value)
-    return found
 
 
 def constraints_on(site: Site, result: int) -> Iterator[Site]:

@@ -1,52 +1,245 @@
-"""Inferring which values are valid for each argument, so that seeded inputs make sense.
+"""Infers from its uses which values suit each argument, so that seeded inputs test something.
 
-An argument that reaches a square root or a logarithm should be positive, and one that indexes a
-gather or a scatter should lie within its bounds.
+In `softmax(table[ids] @ w) * one_hot(labels, 512)`, `ids` should cover the rows of `table` and
+`labels` all 512 classes, or a fault in one shard would not show. `w` should be scaled by its
+fan-in, or the softmax would saturate and its gradient vanish.
 """
 
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from tenzr_mlir.ir.bindings import ir, stablehlo
-from tenzr_mlir.ir.ops import attribute
-from tenzr_mlir.model.call_graph import CALL
-from tenzr_mlir.model.dataflow import Flow, arguments_behind, targets
+from tenzr_mlir.ir.bindings import SsaValue, ir, stablehlo
+from tenzr_mlir.ir.ops import attribute, attribute_value
+from tenzr_mlir.model.call_graph import CALL, Site
+from tenzr_mlir.model.constants import contents
+from tenzr_mlir.model.dataflow import Flow, arguments_behind, origins, targets
 from tenzr_mlir.model.model import Model
+from tenzr_mlir.model.scopes import Stage
 
-_NEED_POSITIVE = ("stablehlo.sqrt", "stablehlo.rsqrt", "stablehlo.log", "stablehlo.power")
-# The ops between an argument and such a use, as in sqrt(0.999 * nu + ...) or table[ids + 1].
-_ARITHMETIC = frozenset(
-    f"stablehlo.{name}" for name in ("add", "clamp", "concatenate", "divide", "multiply", "select")
-)
-_NARROW_FLOATS = ("bf16", "f16")
+
+def _ops(*names: str) -> frozenset[str]:
+    return frozenset(f"stablehlo.{name}" for name in names)
+
+
+# The ops between an argument and its use, as in sqrt(0.999 * nu + ...) or table[ids + 1].
+_ARITHMETIC = _ops("add", "clamp", "concatenate", "divide", "maximum", "multiply", "pad", "select")
+_INDEXING = _ARITHMETIC | _ops("minimum", "subtract")
+_UPDATING = _ops("add", "multiply", "select", "subtract")
+_GATHERS = _ops("gather", "dynamic_gather")
+_MASK_FILL = -9e3  # a factor below this turns a mask into a bias, as in (1 - mask) * -1e9
+# The gap between 1 and the next float. A model with fewer bits still adds up in 16 or more.
+_EPSILONS = {"f64": 2.0**-52, "f32": 2.0**-23, "f16": 2.0**-10, "bf16": 2.0**-7}
+
+
+@dataclass
+class Domain:
+    """What the uses of one argument say about its values."""
+
+    is_positive: bool = False
+    """It reaches a root or a logarithm, or its sum is a divisor."""
+    is_mask: bool = False
+    """It holds floats that should be 0 or 1."""
+    is_state: bool = False
+    """A result is this argument plus an update."""
+    is_narrowed: bool = False
+    """It is converted to a float of 16 bits or fewer, as master weights are."""
+    scale: float | None = None
+    """The standard deviation that keeps activations near 1."""
+    bound: int | None = None
+    """Its integers are indices or labels below this."""
+    length: int | None = None
+    """Its integers are lengths or positions in a sequence this long."""
+    total: int | None = None
+    """Its integers are group sizes that add up to this."""
+    is_segments: bool = False
+    """Its integers are compared with each other, as segment ids are."""
 
 
 class Domains(NamedTuple):
-    """What the ops say about the arguments, which go by position in the entry function."""
+    """What the ops say about the arguments, which go by their numbers."""
 
-    positive: set[int]
-    bounds: dict[int, int]  # the exclusive upper bound of each argument that is used as an index
+    arguments: dict[int, Domain]
     unread: set[int]
-    is_half_precision: bool  # whether anything inside is computed in 16 bits or fewer
+    epsilon: float
+    """The relative precision of the narrowest float that the model computes in."""
 
 
 def read_domains(model: Model) -> Domains:
-    positive: set[int] = set()
-    bounds: dict[int, int] = {}
-    is_half = False
+    reader, root = _Reader(), model.graph.root
+    dtypes: set[str] = set()
     for site in model.sites():
-        op, kind = site.node.op, site.node.kind
-        dtypes = (type.dtype for _, type in model.results(site))
-        is_half = is_half or any(each in _NARROW_FLOATS or each[:2] == "f8" for each in dtypes)
-        if kind in _NEED_POSITIVE:
-            positive |= arguments_behind([Flow(site.frame, op.operands[0])], _ARITHMETIC)
-        elif kind in ("stablehlo.gather", "stablehlo.dynamic_gather", "stablehlo.scatter"):
-            indices = op.operands[len(op.results)]
-            for position in arguments_behind([Flow(site.frame, indices)], _ARITHMETIC):
-                bounds[position] = min(_bound(op), bounds.get(position, _bound(op)))
-    root = model.graph.root
-    arguments = enumerate(root.function.body.arguments)
-    unread = {position for position, each in arguments if not _is_read(Flow(root, each))}
-    return Domains(positive, bounds, unread, is_half)
+        dtypes.update(type.dtype for _, type in model.results(site))
+        reader.read(site)
+    reader.finish([Flow(root, value) for value in root.function.returned])
+    slots = [slot for slot in model.signature.arguments if slot.position is not None]
+    values = list(root.function.body.arguments)
+    return Domains(
+        {slot.number: reader.domains[slot.position or 0] for slot in slots},
+        {slot.number for slot in slots if not _is_read(Flow(root, values[slot.position or 0]))},
+        max(map(_epsilon, dtypes), default=0.0),
+    )
+
+
+class _Reader:
+    """Collects the domains, by position in the entry function, from one op after another."""
+
+    def __init__(self) -> None:
+        self.domains: dict[int, Domain] = defaultdict(Domain)
+        self._labels: dict[int, int] = {}  # the most classes that each argument is compared with
+        # Many ops share long chains of operands, so these are searched together at the end.
+        self._positive: list[Flow] = []
+        self._divisors: list[Flow] = []
+        self._narrowed: list[Flow] = []
+
+    def read(self, site: Site) -> None:
+        op, kind = site.node.op, site.node.kind.removeprefix("stablehlo.")
+        if kind in ("sqrt", "rsqrt", "log", "power"):
+            self._positive.append(_operand(site, 0))
+        elif kind == "divide":
+            self._divisors.append(_operand(site, 1))
+        elif kind == "convert" and _epsilon(_dtype(op.results[0])) > _EPSILONS["f32"]:
+            self._narrowed.append(_operand(site, 0))
+        elif kind in ("dot_general", "convolution") and site.stack.stage is not Stage.BACKWARD:
+            self._read_matmul(site)
+        elif kind == "multiply":
+            self._read_multiply(site)
+        elif kind in ("gather", "dynamic_gather", "scatter"):
+            self._read_indices(site)
+        elif kind in ("dynamic_slice", "dynamic_update_slice"):
+            self._read_offsets(site)
+        elif kind == "compare" and isinstance(_element_type(op.operands[0]), ir.IntegerType):
+            self._read_comparison(site)
+
+    def finish(self, results: list[Flow]) -> None:
+        sums = _made_by(origins(self._divisors, _ARITHMETIC), _ops("reduce"))
+        summed = arguments_behind([_first_operand(flow) for flow in sums])
+        for position in summed | arguments_behind(self._positive, _ARITHMETIC):
+            self.domains[position].is_positive = True
+        for position in _arguments(self._narrowed):
+            self.domains[position].is_narrowed = True
+        # An index out of bounds is worse than a class that no label has.
+        for position, classes in self._labels.items():
+            self.domains[position].bound = self.domains[position].bound or classes
+        for result in results:
+            for update in _made_by(origins([result], _ops("select")), _ops("add", "subtract")):
+                for _, value in origins([update], _UPDATING):
+                    if isinstance(value, ir.BlockArgument) and value.type == result.value.type:
+                        self.domains[value.arg_number].is_state = True
+
+    def _read_matmul(self, site: Site) -> None:
+        """Scales the weight by its fan-in, and the other operand to 1 if that is an argument."""
+        sides = [list(_origins([_operand(site, n)], _ops("multiply"))) for n in (1, 0)]
+        # The weight is the operand that nothing computes. If neither is computed, it is the second.
+        weight, other = sorted(sides, key=lambda side: not all(map(_is_stored, side)))
+        for side, scale in ((weight, _fan_in(site.node.op) ** -0.5), (other, 1.0)):
+            for position in _positions(side):
+                self._limit_scale(position, scale)
+
+    def _read_multiply(self, site: Site) -> None:
+        """Finds gains, such as a norm's, and masks that become a large negative bias."""
+        for number in (0, 1):
+            factor = _operand(site, number)
+            if not _is_made_by(factor, _ops("broadcast_in_dim", "constant")):
+                continue
+            sources = list(origins([factor]))
+            for position in _positions(sources):
+                self._limit_scale(position, 1.0)
+            if any(map(_is_mask_fill, sources)):
+                for position in arguments_behind([_operand(site, 1 - number)], _ops("subtract")):
+                    self.domains[position].is_mask = True
+
+    def _read_indices(self, site: Site) -> None:
+        op = site.node.op
+        if op.name == "stablehlo.scatter":
+            numbers = stablehlo.ScatterDimensionNumbers(attribute(op, "scatter_dimension_numbers"))
+            indexed = numbers.scattered_dims_to_operand_dims
+        else:
+            numbers = stablehlo.GatherDimensionNumbers(attribute(op, "dimension_numbers"))
+            indexed = numbers.start_index_map
+        sizes = [_shape(op.operands[0])[dim] for dim in indexed]
+        indices = _operand(site, len(op.results))
+        # In logits[rows, labels], each operand of a concatenate indexes one dimension.
+        columns = [indices] * len(sizes)
+        for frame, value in _made_by(origins([indices]), _ops("concatenate")):
+            if len(sizes) == len(operands := _owner(value).operands):
+                columns = [Flow(frame, operand) for operand in operands]
+        for column, size in zip(columns, sizes, strict=True):
+            self._limit_bound(column, size)
+
+    def _read_offsets(self, site: Site) -> None:
+        op = site.node.op
+        whole = _shape(op.operands[0])
+        part = _shape(op.results[0] if op.name == "stablehlo.dynamic_slice" else op.operands[1])
+        for dim in range(len(whole)):
+            self._limit_bound(_operand(site, dim - len(whole)), whole[dim] - part[dim] + 1)
+
+    def _read_comparison(self, site: Site) -> None:
+        """Finds the labels, lengths and group sizes that meet an iota, and segment ids."""
+        attr = attribute(site.node.op, "comparison_direction")
+        is_equality = stablehlo.ComparisonDirectionAttr(attr).value in ("EQ", "NE")
+        left, right = (list(_origins([_operand(site, n)], _INDEXING)) for n in (0, 1))
+        for position in _positions(left) & _positions(right) if is_equality else ():
+            self.domains[position].is_segments = True
+        for side, other in ((left, right), (right, left)):
+            size = max(map(_iota_size, _made_by(other, _ops("iota"))), default=0)
+            if size < 2:
+                continue
+            for position in _positions(side):
+                domain = self.domains[position]
+                if is_equality:
+                    self._labels[position] = max(size, self._labels.get(position, 0))
+                else:
+                    domain.length = min(size, domain.length or size)
+            cumsums = _made_by(side, _ops("reduce_window"))
+            for position in arguments_behind([_first_operand(flow) for flow in cumsums]):
+                self.domains[position].total = size
+
+    def _limit_scale(self, position: int, scale: float) -> None:
+        self.domains[position].scale = min(scale, self.domains[position].scale or scale)
+
+    def _limit_bound(self, index: Flow, size: int) -> None:
+        for position in _arguments([index], _INDEXING) if size > 0 else ():  # or it is symbolic
+            self.domains[position].bound = min(size, self.domains[position].bound or size)
+
+
+def _origins(values: list[Flow], also_through: frozenset[str]) -> Iterator[Flow]:
+    """Yields the `origins` of the values, and takes rows that are gathered for their table."""
+    seen: set[Flow] = set()
+    while values:
+        found = [flow for flow in origins(values, also_through) if flow not in seen]
+        seen.update(found)
+        values = [_first_operand(flow) for flow in _made_by(found, _GATHERS)]
+        yield from (flow for flow in found if not _is_made_by(flow, _GATHERS))
+
+
+def _arguments(values: list[Flow], also_through: frozenset[str] = frozenset()) -> set[int]:
+    return _positions(_origins(values, also_through))
+
+
+def _positions(flows: Iterable[Flow]) -> set[int]:
+    return {value.arg_number for _, value in flows if isinstance(value, ir.BlockArgument)}
+
+
+def _made_by(flows: Iterable[Flow], kinds: frozenset[str]) -> list[Flow]:
+    return [flow for flow in flows if _is_made_by(flow, kinds)]
+
+
+def _is_made_by(flow: Flow, kinds: frozenset[str]) -> bool:
+    return isinstance(flow.value, ir.OpResult) and flow.value.owner.name in kinds
+
+
+def _is_stored(flow: Flow) -> bool:
+    return isinstance(flow.value, ir.BlockArgument) or _is_made_by(flow, _ops("constant"))
+
+
+def _is_mask_fill(flow: Flow) -> bool:
+    value = contents(_owner(flow.value)) if _is_made_by(flow, _ops("constant")) else None
+    if not isinstance(value, ir.DenseFPElementsAttr) or not value.is_splat:
+        return False
+    return ir.FloatAttr(value.get_splat_value()).value < _MASK_FILL
 
 
 def _is_read(flow: Flow) -> bool:
@@ -60,14 +253,45 @@ def _is_read(flow: Flow) -> bool:
     return False
 
 
-def _bound(op: ir.Operation) -> int:
-    """Returns the size of the smallest dimension that the gather or scatter indexes."""
-    if op.name == "stablehlo.scatter":
-        numbers = stablehlo.ScatterDimensionNumbers(attribute(op, "scatter_dimension_numbers"))
-        indexed = numbers.scattered_dims_to_operand_dims
+def _fan_in(op: ir.Operation) -> int:
+    """Returns how many terms a matmul or a convolution adds up, leaving out symbolic sizes."""
+    if op.name == "stablehlo.convolution":
+        numbers = stablehlo.ConvDimensionNumbers(attribute(op, "dimension_numbers"))
+        dims = [numbers.kernel_input_feature_dimension, *numbers.kernel_spatial_dimensions]
     else:
-        indexed = stablehlo.GatherDimensionNumbers(
-            attribute(op, "dimension_numbers")
-        ).start_index_map
-    shape = ir.RankedTensorType(op.operands[0].type).shape
-    return max(min((shape[dim] for dim in indexed), default=1), 1)
+        numbers = stablehlo.DotDimensionNumbers(attribute(op, "dot_dimension_numbers"))
+        dims = numbers.rhs_contracting_dimensions
+    return math.prod(max(_shape(op.operands[1])[dim], 1) for dim in dims)
+
+
+def _iota_size(flow: Flow) -> int:
+    return int(_shape(flow.value)[attribute_value(_owner(flow.value), "iota_dimension")])
+
+
+def _epsilon(dtype: str) -> float:
+    dtype = dtype.removeprefix("complex<").removesuffix(">")
+    return _EPSILONS.get(dtype, _EPSILONS["bf16"] if dtype.startswith("f") else 0.0)
+
+
+def _operand(site: Site, number: int) -> Flow:
+    return Flow(site.frame, site.node.op.operands[number])
+
+
+def _first_operand(flow: Flow) -> Flow:
+    return Flow(flow.frame, _owner(flow.value).operands[0])
+
+
+def _owner(value: SsaValue) -> ir.Operation:
+    return ir.OpResult(value).owner.operation
+
+
+def _shape(value: SsaValue) -> list[int]:
+    return ir.RankedTensorType(value.type).shape
+
+
+def _element_type(value: SsaValue) -> ir.Type:
+    return ir.ShapedType(value.type).element_type
+
+
+def _dtype(value: SsaValue) -> str:
+    return str(_element_type(value))

@@ -1,92 +1,95 @@
-"""Compares a result with its reference.
+"""Compares a program's results with those of its source.
 
-Sharding reorders sums, so floats are never exactly equal. Their error is relative to the scale of
-the whole reference, not to each element, since an element near zero has no significant digits. It
-is the larger of max|a - e| / max|e| and the same ratio of 2-norms. For e = [100, 0] and
-a = [100, 0.01], that is 1e-4. Integers and booleans must be equal.
+A difference passes if it is within the tolerance, or if rounding explains it. `noise.py` measures
+that, and is asked for more probes only while some result is still in doubt.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any
 
-import jax
 import ml_dtypes
 import numpy as np
 
+from tenzr_mlir.runtime.differences import (
+    FloatDifference,
+    IntegerDifference,
+    Verdict,
+    find_updated,
+    widened,
+)
+from tenzr_mlir.runtime.inputs import is_inexact
+from tenzr_mlir.runtime.noise import Probe
+
 _TOLERANCES = {8: 1e-9, 4: 1e-3}  # by the bytes of a float, or of a complex number's real part
 _HALF_TOLERANCE = 1.5e-2  # for a model that computes anything in 16 bits or fewer
-_HALF_OUTLIER = 4  # how many times further than the 2-norm one element may then be off
-_MASK_FILL = 1e30  # larger elements are taken for an attention mask's stand-in for infinity
 _SMALLEST_ERROR = float(np.finfo(np.float64).tiny)
-# A difference counts as rounding noise up to these multiples of the noise that was measured.
-_NOISE_IN_MAX, _NOISE_IN_NORM = 8, 2
-_MOSTLY_NOISE = 1 / 4  # a result whose noise is this share of it is zero but for rounding
+_PROVES_NOTHING = "the reference is all NaN or infinite, so this proves nothing"
 
 
-class Difference(NamedTuple):
-    error: float
-    tolerance: float
-    problem: str | None
-    """None if the result passes."""
-
-
-def is_inexact(dtype: Any) -> bool:
-    return bool(jax.numpy.issubdtype(dtype, np.inexact))
-
-
-def compare(actual: Any, expected: Any, is_half: bool, tolerance: float | None) -> Difference:
-    """Measures a result's error. For integers and booleans it is the share of elements that differ.
+def compare_results(
+    actual: Sequence[Any],
+    expected: Sequence[Any],
+    arguments: Sequence[Any],
+    probes: Iterable[Probe],
+    epsilon: float,
+    tolerance: float | None,
+) -> list[Verdict]:
+    """Returns a verdict on each result.
 
     Args:
-        actual: The result, in NumPy.
-        expected: The reference.
-        is_half: Whether the model computes anything in 16 bits or fewer.
+        actual: The results, in NumPy.
+        expected: The source's.
+        arguments: What both were given.
+        probes: Runs of the source that show its rounding noise.
+        epsilon: The precision of the narrowest float that the source computes in.
         tolerance: The error allowed for floats, or None for the default.
     """
-    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
-        types = [f"{each.dtype}{list(each.shape)}" for each in (actual, expected)]
-        return Difference(np.inf, 0, f"it is {types[0]}, and the reference is {types[1]}")
-    if not is_inexact(expected.dtype):
-        wrong = int(np.sum(actual != expected))
-        problem = "1 element differs" if wrong == 1 else f"{wrong} elements differ"
-        return Difference(wrong / max(expected.size, 1), 0, problem if wrong else None)
-    is_half = is_half or ml_dtypes.finfo(expected.dtype).bits < 32
-    if tolerance is None:
-        tolerance = default_tolerance(expected.dtype, is_half)
-    actual, expected = widened(actual), widened(expected)
-    finite = np.isfinite(expected)
-    if expected.size and not finite.any():
-        return Difference(
-            np.inf, tolerance, "the reference is all NaN or infinite, so this proves nothing"
-        )
-    if (
-        not np.array_equal(actual[~finite], expected[~finite], equal_nan=True)
-        or not np.isfinite(actual[finite]).all()
-    ):
-        return Difference(np.inf, tolerance, "NaN or infinity stands in other places")
-    gap, size = np.abs(actual[finite] - expected[finite]), np.abs(expected[finite])
-    # Masks fill in huge numbers, which would make any error look small.
-    is_fill = size > _MASK_FILL
-    gap[is_fill & (gap <= tolerance * size)], size[is_fill] = 0, 0
-    largest = _ratio(gap.max(initial=0), size.max(initial=0))
-    overall = _ratio(np.linalg.norm(gap), np.linalg.norm(size))
-    error = max(overall, largest / _HALF_OUTLIER if is_half else largest)
-    return Difference(error, tolerance, None if error <= tolerance else "the numbers differ")
+    is_half = epsilon > np.finfo(np.float32).eps
+    allows_rounding = tolerance is None or tolerance >= epsilon
+    # An infinity can be right, as the best loss so far is. With nothing finite, it is an overflow.
+    has_finite = any(np.isfinite(widened(array)).any() for array in expected)
+    verdicts: list[Verdict] = []
+    in_doubt: dict[int, FloatDifference | IntegerDifference] = {}
+    for number, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
+        limit = default_tolerance(wanted.dtype, is_half) if tolerance is None else tolerance
+        if problem := _mismatch(got, wanted) or _lack_of_proof(wanted, has_finite):
+            verdicts.append(Verdict(np.inf, limit, problem))
+            continue
+        difference: FloatDifference | IntegerDifference
+        if is_inexact(wanted.dtype):
+            updated = find_updated(wanted, arguments)
+            difference = FloatDifference(got, wanted, limit, is_half, allows_rounding, updated)
+        else:
+            difference = IntegerDifference(got, wanted)
+        verdicts.append(difference.verdict())
+        if verdicts[-1].problem and allows_rounding:
+            in_doubt[number] = difference
+    for probe in probes if in_doubt else ():
+        for number, difference in in_doubt.items():
+            difference.observe(probe.results[number], probe)
+            verdicts[number] = difference.verdict()
+        in_doubt = {number: in_doubt[number] for number in in_doubt if verdicts[number].problem}
+        if not in_doubt:
+            break
+    return verdicts
 
 
 def error_between(copy: Any, original: Any) -> float:
     """Returns the error between two arrays of one type that should be equal, or 0 if they are.
 
-    The measure is that of `compare`, except that any difference at all counts, and that NaNs and
-    infinities in the same places are equal even if there is nothing else.
+    The measure is that of `compare_results`, except that any difference at all counts, and that
+    NaNs and infinities in the same places are equal even if there is nothing else.
     """
     if np.array_equal(np.ravel(copy).view(np.uint8), np.ravel(original).view(np.uint8)):
         return 0.0
-    if is_inexact(original.dtype):
-        ours, theirs = (widened(each).ravel().view(np.float64) for each in (copy, original))
-        if np.array_equal(ours, theirs, equal_nan=True):  # but for a zero's sign or a NaN's bits
-            return 0.0
-        return max(compare(copy, original, False, 0).error, _SMALLEST_ERROR)
-    return compare(copy, original, False, 0).error
+    if not is_inexact(original.dtype):
+        return IntegerDifference(copy, original).verdict().error
+    if np.array_equal(widened(copy), widened(original), equal_nan=True):
+        return 0.0  # they differ in a zero's sign or a NaN's bits
+    if _mismatch(copy, original):
+        return np.inf
+    is_half = ml_dtypes.finfo(original.dtype).bits < 32
+    return max(FloatDifference(copy, original, 0, is_half).worst_error(), _SMALLEST_ERROR)
 
 
 def default_tolerance(dtype: Any, is_half: bool = False) -> float:
@@ -97,29 +100,19 @@ def default_tolerance(dtype: Any, is_half: bool = False) -> float:
     return _HALF_TOLERANCE if is_half or bytes_ < 4 else _TOLERANCES[bytes_]
 
 
-def is_rounding_noise(actual: Any, expected: Any, nudged: Any, tolerance: float) -> bool:
-    """Returns whether rounding explains a difference that exceeds the tolerance.
-
-    `nudged` is the reference for inputs that were changed in their last bits, so its distance from
-    `expected` shows how much this model amplifies rounding.
-    """
-    actual, expected, nudged = (widened(each).ravel() for each in (actual, expected, nudged))
-    gap, noise = actual - expected, nudged - expected
-    max_gap, max_noise, max_expected = (np.abs(each).max() for each in (gap, noise, expected))
-    if not max_gap <= _NOISE_IN_MAX * max_noise:
-        return False
-    if max_noise >= _MOSTLY_NOISE * max_expected:  # such as the gradient of a softmax's bias
-        return True
-    # Noise grows with a model's depth, but unlike a mistake it does not rescale the result.
-    rescaling = _ratio(abs(np.vdot(expected, gap)), np.vdot(expected, expected).real)
-    is_small = np.linalg.norm(gap) <= _NOISE_IN_NORM * np.linalg.norm(noise)
-    return bool(is_small and rescaling <= tolerance)
+def _mismatch(actual: Any, expected: Any) -> str | None:
+    """Describes a difference that no tolerance covers, or returns None."""
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        types = [f"{array.dtype}{list(array.shape)}" for array in (actual, expected)]
+        return f"it is {types[0]}, and the reference is {types[1]}"
+    if is_inexact(expected.dtype):
+        special = ~(np.isfinite(actual) & np.isfinite(expected))
+        if not np.array_equal(widened(actual[special]), widened(expected[special]), equal_nan=True):
+            return "NaN or infinity stands in other places"
+    return None
 
 
-def widened(array: Any) -> Any:
-    """Returns the array in double precision, with at least one dimension."""
-    return np.atleast_1d(array).astype(np.complex128 if np.iscomplexobj(array) else np.float64)
-
-
-def _ratio(gap: Any, size: Any) -> float:
-    return float(gap / size) if size else np.inf if gap else 0.0
+def _lack_of_proof(expected: Any, has_finite: bool) -> str | None:
+    if not expected.size or not is_inexact(expected.dtype) or np.isfinite(expected).any():
+        return None
+    return _PROVES_NOTHING if np.isnan(expected).any() or not has_finite else None

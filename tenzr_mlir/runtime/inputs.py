@@ -18,6 +18,10 @@ def is_key(dtype: Any) -> bool:
     return bool(jax.numpy.issubdtype(dtype, jax.dtypes.prng_key))
 
 
+def is_inexact(dtype: Any) -> bool:
+    return bool(jax.numpy.issubdtype(dtype, np.inexact))
+
+
 def stored_type(dtype: Any) -> tuple[tuple[int, ...], Any]:
     """Returns the trailing dimensions and the dtype with which a file holds this dtype.
 

@@ -1,4 +1,4 @@
-"""Makes up reproducible inputs on which a model gives finite results."""
+"""Makes up reproducible inputs that give finite results, reach every shard and show gradients."""
 
 import math
 from typing import Any
@@ -7,38 +7,77 @@ import jax
 import ml_dtypes
 import numpy as np
 
+from tenzr_mlir.model.domains import Domain
 from tenzr_mlir.runtime.inputs import is_key, stored_type
 
-_UNKNOWN_BOUND = 2  # integers of unknown use are 0 or 1, which suits labels, masks and counters
 _TRUE_SHARE = 0.75  # most booleans are masks, which should let most elements through
+_BIAS_SCALE = 0.25  # a larger bias would drown the activations that it is added to
+_SEGMENTS = 3  # an odd count puts their ends inside shards
 
 
-def seeded(
-    shape: tuple[int, ...], dtype: Any, seed: tuple[int, int], positive: bool, bound: int | None
-) -> Any:
+def seeded(shape: tuple[int, ...], dtype: Any, domain: Domain, seed: int, number: int) -> Any:
     """Returns a random NumPy array. For a PRNG key type, it holds the keys' words.
 
     Args:
         shape: The argument's shape.
         dtype: The argument's dtype.
-        seed: The user's seed and the argument's number.
-        positive: Whether floats must be positive, as for a root or a logarithm.
-        bound: The size of what the integers index, if that is known.
+        domain: What the argument's uses say about its values.
+        seed: The user's seed.
+        number: The argument's number.
     """
-    random = np.random.default_rng(seed)
+    random = np.random.default_rng((seed, number))
     if is_key(dtype):
         return random.integers(2**32, size=(*shape, *stored_type(dtype)[0]), dtype=np.uint32)
-    if dtype == np.bool_:
-        return np.asarray(random.random(shape) < _TRUE_SHARE)
+    if dtype == np.bool_ or domain.is_mask:
+        return np.asarray(random.random(shape) < _TRUE_SHARE).astype(dtype)
     if not jax.numpy.issubdtype(dtype, np.inexact):
-        highest = min(bound or _UNKNOWN_BOUND, int(ml_dtypes.iinfo(dtype).max) + 1)
-        return np.asarray(random.integers(highest, size=shape)).astype(dtype)
-    if positive:
-        return np.asarray(random.uniform(0.5, 1.5, shape)).astype(dtype)
-    values = random.standard_normal(shape, np.float32)
-    if jax.numpy.issubdtype(dtype, np.complexfloating):
-        values = values + 1j * random.standard_normal(shape, np.float32)
-    # Matrices are scaled like initial weights, so that a deep model does not saturate or overflow.
-    return np.asarray(values / math.sqrt(max((*shape[-2:], 1)) if len(shape) > 1 else 1)).astype(
-        dtype
-    )
+        integers = _integers(random, shape, domain, int(ml_dtypes.iinfo(dtype).max) + 1)
+        return np.asarray(integers).astype(dtype)
+    values = _floats(random, shape, domain)
+    if jax.numpy.issubdtype(dtype, np.complexfloating) and not domain.is_positive:
+        values = values + 1j * _floats(random, shape, domain)
+    if domain.is_state and values.size > 1:
+        # Where a weight and its moments are all zero, the new state holds only the gradient's
+        # effect, at full precision. The other elements test what becomes of the old state.
+        values[_every_fourth(shape, seed)] = 0
+    return values.astype(dtype)
+
+
+def _floats(random: np.random.Generator, shape: tuple[int, ...], domain: Domain) -> Any:
+    if not shape:  # a rate, a decay or a temperature
+        return np.asarray(random.uniform(0.5, 1))
+    if domain.is_positive:
+        return random.uniform(0.5, 1.5, shape) * (domain.scale or 1)
+    # A matrix of unknown use may be a weight too, and must not make a deep model overflow.
+    default = max((*shape[-2:], 1)) ** -0.5 if len(shape) > 1 else _BIAS_SCALE
+    return random.standard_normal(shape, np.float32) * (domain.scale or default)
+
+
+def _integers(random: np.random.Generator, shape: tuple[int, ...], domain: Domain, end: int) -> Any:
+    """Returns integers that suit the domain. `end` is the first that the dtype cannot hold."""
+    count = math.prod(shape)
+    if domain.total and count:
+        sizes = random.multinomial(domain.total, np.full(shape[-1], 1 / shape[-1]), shape[:-1])
+        return np.minimum(sizes, end - 1)
+    if domain.bound or domain.length:
+        end = min(end, domain.bound or end, domain.length or end)
+        if count == 1:  # a late position has every shard before it, and leaves some to be masked
+            return np.full(shape, end - 1 - end // 16)
+        start = 1 if domain.length and end > 1 else 0  # an empty sequence has no softmax
+        # One value from each of `count` equal intervals leaves no large shard without one.
+        spread = (random.permutation(count) + random.random(count)) / max(count, 1)
+        return (start + spread * (end - start)).astype(np.int64).reshape(shape)
+    if not shape:  # at step 0, a warmup has no learning rate
+        return random.integers(1, min(4, end))
+    if domain.is_segments:  # kernels expect runs, and 0 often marks padding
+        return np.sort(random.integers(1, min(_SEGMENTS + 1, end), shape))
+    return random.integers(2, size=shape)  # this suits masks, and is valid for most else
+
+
+def _every_fourth(shape: tuple[int, ...], seed: int) -> Any:
+    """Picks one element at random from each run of four: the same in all arrays of a shape."""
+    count = math.prod(shape)
+    starts = np.arange(0, count, 4)
+    picked = np.zeros(count, bool)
+    picked[(starts + np.random.default_rng(seed).integers(4, size=starts.size)) % count] = True
+    return picked.reshape(shape)

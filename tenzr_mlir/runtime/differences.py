@@ -1,0 +1,234 @@
+"""Measures how one result differs from its reference, and how much of that is rounding noise.
+
+Take a step that turns the weights [1.0, 0.5] into [0.999, 0.501], and a faulty one that gives
+[1.001, 0.499]. They agree to 0.4%, but the *change* is [-0.001, 0.001], and is off by 200%. So a
+result that updates an argument is measured against its change, and any other against itself.
+
+Each element has a *scale* of its own, so that a large one hides no other. That is its change or, if
+it is near zero and so has no significant digits, the typical change around it.
+
+Three measures must hold. No single element is off by much, which finds a lost shard. The mean
+error is small, which finds a lost microbatch. And the errors do not lean toward the change or away
+from it, which finds a gradient that is scaled by a few percent under larger noise.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from tenzr_mlir.runtime.inputs import is_inexact
+from tenzr_mlir.runtime.noise import Probe
+
+_HALF_OUTLIER = 4  # in 16 bits, one element may be off by this many times the tolerance
+# A difference is rounding noise up to these multiples of the most that a probe showed.
+_NOISE_IN_ELEMENT, _NOISE_IN_MEAN = 6, 2
+_CHANCE_ROUNDINGS = 3  # so many elements may round the other way however small the change is
+_SAMPLE = 4096  # the elements from which a quantile or a likeness is estimated
+_MAX_UNLIKENESS = 0.5  # see `find_updated`; unrelated arrays have about 0.7
+_MANY_VALUES = 3  # an integer that noise gives this many other values may take one more
+
+
+class Verdict(NamedTuple):
+    error: float
+    tolerance: float
+    problem: str | None
+    """None if the result passes."""
+
+
+class Updated(NamedTuple):
+    """The argument that a result is a new version of."""
+
+    number: int
+    array: Any
+
+
+def find_updated(result: Any, arguments: Sequence[Any]) -> Updated | None:
+    """Returns the argument whose values are most like the result's, if one is.
+
+    Values tell this for any optimizer, cache or residual. A likeness by chance only makes the
+    comparison stricter.
+    """
+    alike = [n for n, a in enumerate(arguments) if a.shape == result.shape and is_inexact(a.dtype)]
+    if not alike or not result.size:
+        return None
+    picks = np.random.default_rng(0).integers(result.size, size=min(4 * result.size, _SAMPLE // 8))
+    new = _numbers(np.atleast_1d(result).flat[picks])
+    old = np.stack([_numbers(np.atleast_1d(arguments[n]).flat[picks]) for n in alike])
+    unlikeness = _ratio(np.abs(new - old), np.abs(new) + np.abs(old)).mean(axis=1)
+    best = int(np.argmin(unlikeness))
+    if unlikeness[best] > _MAX_UNLIKENESS:
+        return None
+    return Updated(alike[best], arguments[alike[best]])
+
+
+class FloatDifference:
+    """The difference of two arrays of floats whose NaNs and infinities are in the same places.
+
+    Args:
+        actual: The result.
+        expected: The reference.
+        tolerance: The error allowed.
+        is_half: Whether the model computes anything in 16 bits or fewer.
+        allows_rounding: Whether an element may be the neighbour of the reference's in its type.
+        updated: The argument that the result updates.
+    """
+
+    def __init__(
+        self,
+        actual: Any,
+        expected: Any,
+        tolerance: float,
+        is_half: bool,
+        allows_rounding: bool = False,
+        updated: Updated | None = None,
+    ) -> None:
+        self._tolerance, self._updated = tolerance, updated
+        self._outlier = _HALF_OUTLIER if is_half else 1
+        self._expected = new = _numbers(expected)
+        self._gap = _difference(_numbers(actual), new)
+        old = _numbers(updated.array) if updated else np.zeros_like(new)
+        self._is_updated = np.abs(_difference(new, old)) < np.abs(new)
+        change = np.where(self._is_updated, _difference(new, old), new)
+        self._direction = np.conj(np.sign(change))
+        size, gap = np.abs(change), np.abs(self._gap)
+        # Where the argument is zero, the result shows the update undiluted, so that counts apart.
+        self._groups = [group & (gap > 0) for group in (old == 0, old != 0)]
+        self._scale = np.maximum(size, self._typical(size))
+        self._share = _ratio(size, self._scale)
+        # What both programs copy, such as a mask's fill, must not dilute the means either.
+        self._counted = [
+            whole & (size <= 2 * size.max(initial=0, where=differs))
+            for whole, differs in zip((old == 0, old != 0), self._groups, strict=True)
+            if differs.any()
+        ]
+        spacing = float(ml_dtypes.finfo(expected.dtype).eps) * allows_rounding
+        self._excess = np.maximum(gap - spacing * np.abs(new), 0)
+        self._is_chance = not self._excess.any() and np.count_nonzero(gap) <= _CHANCE_ROUNDINGS
+        self._means = np.array(list(self._mean_errors(self._gap)))
+        self._noise_means = np.zeros_like(self._means)
+        self._noise: Any = None  # the most that each element has moved, for each unit of strength
+
+    def observe(self, result: Any, probe: Probe) -> None:
+        """Takes in the noise that a probe shows in this result."""
+        noise = _difference(_numbers(result, self._expected), self._expected)
+        if self._updated:
+            moved = _numbers(probe.arguments[self._updated.number])
+            noise = noise - self._is_updated * _difference(moved, _numbers(self._updated.array))
+        means = np.array(list(self._mean_errors(noise))) / probe.strength
+        self._noise_means = np.maximum(self._noise_means, means)
+        noise = np.abs(noise) / probe.strength
+        self._noise = noise if self._noise is None else np.maximum(self._noise, noise)
+
+    def verdict(self) -> Verdict:
+        limits = np.maximum(self._tolerance, _NOISE_IN_MEAN * self._noise_means)
+        measures = [*zip(self._means, limits, strict=True)] if not self._is_chance else []
+        if failed := [(error, limit) for error, limit in measures if error > limit]:
+            return Verdict(*map(float, failed[0]), self._problem())
+        excess = self._excess
+        if self._noise is not None:
+            noise = np.maximum(self._noise, self._typical(self._noise))
+            excess = excess - _NOISE_IN_ELEMENT * noise
+        is_off = excess > self._tolerance * self._outlier * self._scale
+        if is_off.any():
+            return Verdict(self.worst_error(is_off), self._tolerance, self._problem())
+        return Verdict(*map(float, max(measures, default=(0, self._tolerance))), None)
+
+    def worst_error(self, where: Any = True) -> float:
+        """Returns the largest error of a single element."""
+        errors = _ratio(np.abs(self._gap), self._scale)
+        return float(errors.max(initial=0, where=where)) / self._outlier
+
+    def _problem(self) -> str:
+        return "the numbers differ" + (" in what the step changes" if self._updated else "")
+
+    def _mean_errors(self, gap: Any) -> Iterator[float]:
+        """Yields the mean size of the errors and their lean, for each group of elements."""
+        size = np.minimum(_ratio(np.abs(gap), self._scale), 1)  # so that no outlier decides them
+        lean = size * (np.sign(gap) * self._direction).real
+        for counted in self._counted:
+            total = max(float(self._share.sum(where=counted, dtype=np.float64)), 1)
+            for errors in (size, lean):
+                yield abs(float(errors.sum(where=counted, dtype=np.float64))) / total
+
+    def _typical(self, sizes: Any) -> Any:
+        """Returns the typical size around each element that differs."""
+        typical = np.zeros_like(sizes)
+        for group in self._groups:
+            if (known := group & (sizes > 0)).any():
+                np.copyto(typical, _typical(sizes, known), where=group)
+        return typical
+
+
+class IntegerDifference:
+    """The difference of two arrays of integers or booleans.
+
+    They must be equal, but for what a near tie between floats decides, such as an argmax. An
+    element may take a value that it takes in a probe, if not many more differ than do there.
+    """
+
+    def __init__(self, actual: Any, expected: Any) -> None:
+        self._expected = expected
+        self._differs = np.asarray(actual != expected)
+        self._values = [array[self._differs].astype(np.int64) for array in (actual, expected)]
+        self._most_moved = 0.0
+
+    def observe(self, result: Any, probe: Probe) -> None:
+        """Takes in the values that a probe shows in this result."""
+        self._values.append(result[self._differs].astype(np.int64))
+        moved = np.count_nonzero(result != self._expected)
+        self._most_moved = max(self._most_moved, moved / probe.strength, min(moved, 1))
+
+    def verdict(self) -> Verdict:
+        actual, *seen = self._values
+        ordered = np.sort(seen, axis=0)
+        # An element with many possible values, such as a count, need only lie near them.
+        has_many = np.count_nonzero(np.diff(ordered, axis=0), axis=0) >= _MANY_VALUES
+        spread = ordered[-1] - ordered[0]
+        is_near = (ordered[0] - spread <= actual) & (actual <= ordered[-1] + spread)
+        is_tie = (ordered == actual).any(axis=0) | (has_many & is_near)
+        allowed = min(np.count_nonzero(is_tie), int(_NOISE_IN_MEAN * self._most_moved))
+        wrong, size = actual.size, max(self._expected.size, 1)
+        problem = "1 element differs" if wrong == 1 else f"{wrong} elements differ"
+        return Verdict(wrong / size, allowed / size, problem if wrong > allowed else None)
+
+
+def widened(array: Any) -> Any:
+    """Returns the array in double precision, with at least one dimension."""
+    return np.atleast_1d(array).astype(np.complex128 if np.iscomplexobj(array) else np.float64)
+
+
+def _typical(sizes: Any, known: Any) -> Any:
+    """Returns the median of the known sizes, or less where there are much smaller ones.
+
+    The factors are such that all three bounds are about the same for normally distributed values.
+    """
+    values = sizes[known]
+    low, median = np.quantile(values[:: values.size // _SAMPLE | 1], [0.02, 0.5], method="lower")
+    typical = np.minimum(median, 25 * np.float64(low))
+    for axis in range(sizes.ndim):  # the row or the column may be small throughout
+        others = tuple(other for other in range(sizes.ndim) if other != axis)
+        if sizes.size >= 8 * sizes.shape[axis]:
+            total = sizes.sum(others, np.float64, keepdims=True, where=known)
+            count = known.sum(others, keepdims=True)
+            typical = np.minimum(typical, np.where(count, 2 * _ratio(total, count), np.inf))
+    return typical
+
+
+def _numbers(array: Any, fallback: Any = 0) -> Any:
+    """Returns the array in 32 bits or more, with `fallback` for each NaN and infinity."""
+    array = np.atleast_1d(array)
+    array = array.astype(np.float32) if array.dtype.itemsize < 4 else array
+    return np.where(np.isfinite(array), array, fallback)
+
+
+def _difference(left: Any, right: Any) -> Any:
+    with np.errstate(over="ignore"):
+        return np.nan_to_num(left - right, copy=False)
+
+
+def _ratio(gap: Any, size: Any) -> Any:
+    """Divides element by element. 0 / 0 is 0."""
+    with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+        return np.where(gap == 0, 0, gap / size)
