@@ -3,7 +3,9 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import starmap
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import jax
 import numpy as np
@@ -15,16 +17,21 @@ from tenzr_mlir.model.tensors import Tensor
 from tenzr_mlir.model.types import describe_type
 from tenzr_mlir.plan.resolution import plain
 from tenzr_mlir.runtime.comparing import compare_results
+from tenzr_mlir.runtime.differences import Verdict
 from tenzr_mlir.runtime.inputs import is_inexact, to_jax, to_numpy
 from tenzr_mlir.runtime.noise import noise_probes
 from tenzr_mlir.runtime.replicas import compare_replicas
 from tenzr_mlir.runtime.runner import Runner, reading_results, runtime_mesh, wait_for
+from tenzr_mlir.runtime.seeding import shrunk
 from tenzr_mlir.runtime.tensor_files import Stored, in_memory, open_tensors
 from tenzr_mlir.sharding import PartitionSpec
 from tenzr_mlir.sharding.coercion import is_integer
 from tenzr_mlir.sharding.named import undivided
 from tenzr_mlir.sharding.spec import closed, describe_spec
 from tenzr_mlir.support.errors import TenzrError, located
+
+# By mesh. A source that is checked against several plans, or on several inputs, compiles once.
+_RUNNERS: WeakKeyDictionary[Program, dict[Any, Runner]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -119,55 +126,100 @@ def check(
         raise TenzrError("The seed is an integer and the tolerance a number, each 0 or more.")
     reference, candidate = load(source), load(sharded)
     shared = _shared_arguments(reference, candidate)
-    devices = max(each.to_exported().nr_devices for each in (reference, candidate))
+    devices = max(program.to_exported().nr_devices for program in (reference, candidate))
     feed = Feed(reference, _given(reference, inputs), dims or {}, default_size=2 * devices)
-    with located("The source"):
-        run_reference = _runner(reference).run_flat
+    trial = _Trial(reference, candidate, shared, feed, seed, tolerance)
+    made_up = [a for a in reference.arguments if a.used and a.index not in feed.given]
 
-    def run(run_flat: Any, arrays: Sequence[Any], numbers: Sequence[int]) -> list[Any]:
-        return wait_for(run_flat([to_jax(arrays[n], feed.dtypes[n]) for n in numbers]))
+    def run_source(all_positive: bool) -> _Run:
+        tensors = (feed.tensor(a.index, seed, all_positive) for a in reference.arguments)
+        return trial.run_source([tensor.whole() for tensor in tensors])
 
-    def run_source(arrays: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        """Returns the source's results, on its devices and in NumPy."""
-        with located("The source"), reading_results():
-            results = run(run_reference, arrays, range(len(arrays)))
-            return results, list(map(to_numpy, results))
+    run = run_source(all_positive=False)
+    if made_up and run.nans:  # some models need positive inputs in ways that their ops do not show
+        run = min(run, run_source(all_positive=True), key=lambda attempt: attempt.nans)
+    results = trial.compare(run)
+    if made_up and feed.domains.takes_norm and all(result.ok for result in results):
+        # Clipping gives the same step for any multiple of a large gradient, so try a small one.
+        arrays = list(run.arguments)
+        for number in (argument.index for argument in made_up):
+            arrays[number] = shrunk(arrays[number], feed.domains.arguments[number])
+        if not (run := trial.run_source(arrays)).nans:
+            pairs = zip(results, trial.compare(run), strict=True)
+            results = tuple(first if second.ok else second for first, second in pairs)
+    return CheckReport(results, tuple(argument.path for argument in made_up))
 
-    # Some models need positive inputs in ways that their ops do not show, so NaNs get a second try.
-    made_up = [a.path for a in reference.arguments if a.used and a.index not in feed.given]
-    attempts = []
-    for all_positive in (False, True) if made_up else (False,):
-        arrays = [feed.tensor(a.index, seed, all_positive).whole() for a in reference.arguments]
-        originals, expected = run_source(arrays)
-        attempts.append((sum(map(_count_nans, expected)), arrays, originals, expected))
-        if not attempts[-1][0]:
-            break
-    _, arrays, originals, expected = min(attempts, key=lambda attempt: attempt[0])
-    with located("The sharded program"), reading_results():
-        actual = run(_runner(candidate).run_flat, arrays, shared)
-        numbers = list(map(to_numpy, actual))
-    probes = noise_probes(arrays, feed.domains, lambda moved: run_source(moved)[1], seed)
-    verdicts = compare_results(numbers, expected, arrays, probes, feed.domains.epsilon, tolerance)
 
-    def check_result(result: Tensor) -> ResultCheck:
-        error, allowed, problem = verdicts[result.index]
-        problems = [problem, _layout_problem(candidate, result, actual[result.index])]
+class _Run(NamedTuple):
+    """One run of a program."""
+
+    arguments: Sequence[Any]
+    on_devices: list[Any]
+    results: list[Any]
+    """The same results in NumPy."""
+
+    @property
+    def nans(self) -> int:
+        return sum(int(np.isnan(a).sum()) for a in self.results if is_inexact(a.dtype))
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """Two programs, and the terms on which they are compared."""
+
+    source: Program
+    candidate: Program
+    shared: Sequence[int]
+    """The numbers of the source's arguments that the candidate takes."""
+    feed: Feed
+    seed: int
+    tolerance: float | None
+
+    def run_source(self, arrays: Sequence[Any]) -> _Run:
+        with located("The source"):
+            return self._run(self.source, arrays, range(len(arrays)))
+
+    def compare(self, expected: _Run) -> tuple[ResultCheck, ...]:
+        """Runs the candidate on the arguments of a run of the source, and judges each result."""
+        arrays, domains = expected.arguments, self.feed.domains
+        with located("The sharded program"):
+            actual = self._run(self.candidate, arrays, self.shared)
+        probes = noise_probes(arrays, domains, lambda a: self.run_source(a).results, self.seed)
+        verdicts = compare_results(
+            actual.results, expected.results, arrays, probes, domains.epsilon, self.tolerance
+        )
+        sides = zip(
+            self.candidate.results, verdicts, actual.on_devices, expected.on_devices, strict=True
+        )
+        with reading_results():
+            return tuple(starmap(self._check_result, sides))
+
+    def _run(self, program: Program, arrays: Sequence[Any], numbers: Sequence[int]) -> _Run:
+        leaves = [to_jax(arrays[number], self.feed.dtypes[number]) for number in numbers]
+        results = wait_for(_runner(program).run_flat(leaves))
+        with reading_results():
+            return _Run(arrays, results, list(map(to_numpy, results)))
+
+    def _check_result(self, result: Tensor, verdict: Verdict, got: Any, wanted: Any) -> ResultCheck:
+        error, allowed, problem = verdict
+        problems = [problem, _layout_problem(self.candidate, result, got)]
         # Copies must be equal, unless the user has said how far floats may be off.
-        leeway = (tolerance or 0) if is_inexact(expected[result.index].dtype) else 0
-        for whose, results in (("its", actual), ("the source's", originals)):
-            copies = compare_replicas(results[result.index])
+        leeway = (self.tolerance or 0) if is_inexact(wanted.dtype) else 0
+        for whose, array in (("its", got), ("the source's", wanted)):
+            copies = compare_replicas(array)
             if copies and copies.error > leeway:
                 problems.append(f"{whose} copies are not equal: {copies.describe()}")
                 error = max(error, copies.error)
         return ResultCheck(result.path, error, allowed, result.spec, tuple(filter(None, problems)))
 
-    with reading_results():
-        return CheckReport(tuple(map(check_result, candidate.results)), tuple(made_up))
-
 
 def _runner(program: Program) -> Runner:
     exported = program.to_exported()
-    return Runner(exported, runtime_mesh(program.mesh, exported.nr_devices), pin_results=False)
+    mesh = runtime_mesh(program.mesh, exported.nr_devices)
+    runners = _RUNNERS.setdefault(program, {})
+    if mesh not in runners:
+        runners[mesh] = Runner(exported, mesh, pin_results=False)
+    return runners[mesh]
 
 
 def _shared_arguments(reference: Program, candidate: Program) -> list[int]:
@@ -210,10 +262,6 @@ def _given(program: Program, inputs: Any) -> dict[str, Stored]:
             )
         inputs = {f"#{number}": leaf for number, leaf in enumerate(leaves)}
     return {key: in_memory(to_numpy(value)) for key, value in inputs.items()}
-
-
-def _count_nans(array: Any) -> int:
-    return int(np.sum(np.isnan(array))) if is_inexact(array.dtype) else 0
 
 
 def _layout_problem(program: Program, result: Tensor, array: Any) -> str | None:

@@ -29,6 +29,7 @@ _ARITHMETIC = _ops("add", "clamp", "concatenate", "divide", "maximum", "multiply
 _INDEXING = _ARITHMETIC | _ops("minimum", "subtract")
 _UPDATING = _ops("add", "multiply", "select", "subtract")
 _GATHERS = _ops("gather", "dynamic_gather")
+_SUMS = _ops("reduce", "dot_general", "all_reduce")
 _MASK_FILL = -9e3  # a factor below this turns a mask into a bias, as in (1 - mask) * -1e9
 # The gap between 1 and the next float. A model with fewer bits still adds up in 16 or more.
 _EPSILONS = {"f64": 2.0**-52, "f32": 2.0**-23, "f16": 2.0**-10, "bf16": 2.0**-7}
@@ -65,6 +66,8 @@ class Domains(NamedTuple):
     unread: set[int]
     epsilon: float
     """The relative precision of the narrowest float that the model computes in."""
+    takes_norm: bool
+    """Whether it takes the root of one number that sums make, as clipping a gradient does."""
 
 
 def read_domains(model: Model) -> Domains:
@@ -80,6 +83,7 @@ def read_domains(model: Model) -> Domains:
         {slot.number: reader.domains[slot.position or 0] for slot in slots},
         {slot.number for slot in slots if not _is_read(Flow(root, values[slot.position or 0]))},
         max(map(_epsilon, dtypes), default=0.0),
+        reader.takes_norm,
     )
 
 
@@ -88,6 +92,7 @@ class _Reader:
 
     def __init__(self) -> None:
         self.domains: dict[int, Domain] = defaultdict(Domain)
+        self.takes_norm = False
         self._labels: dict[int, int] = {}  # the most classes that each argument is compared with
         # Many ops share long chains of operands, so these are searched together at the end.
         self._positive: list[Flow] = []
@@ -114,6 +119,8 @@ class _Reader:
             self._read_comparison(site)
 
     def finish(self, results: list[Flow]) -> None:
+        scalars = [flow for flow in self._positive if not _shape(flow.value)]
+        self.takes_norm = bool(_made_by(origins(scalars, _ops("add")), _SUMS))
         sums = _made_by(origins(self._divisors, _ARITHMETIC), _ops("reduce"))
         summed = arguments_behind([_first_operand(flow) for flow in sums])
         for position in summed | arguments_behind(self._positive, _ARITHMETIC):

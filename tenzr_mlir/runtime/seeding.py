@@ -8,11 +8,12 @@ import ml_dtypes
 import numpy as np
 
 from tenzr_mlir.model.domains import Domain
-from tenzr_mlir.runtime.inputs import is_key, stored_type
+from tenzr_mlir.runtime.inputs import is_inexact, is_key, stored_type
 
 _TRUE_SHARE = 0.75  # most booleans are masks, which should let most elements through
 _BIAS_SCALE = 0.25  # a larger bias would drown the activations that it is added to
 _SEGMENTS = 3  # an odd count puts their ends inside shards
+_SHRINK = 16
 
 
 def seeded(shape: tuple[int, ...], dtype: Any, domain: Domain, seed: int, number: int) -> Any:
@@ -30,7 +31,7 @@ def seeded(shape: tuple[int, ...], dtype: Any, domain: Domain, seed: int, number
         return random.integers(2**32, size=(*shape, *stored_type(dtype)[0]), dtype=np.uint32)
     if dtype == np.bool_ or domain.is_mask:
         return np.asarray(random.random(shape) < _TRUE_SHARE).astype(dtype)
-    if not jax.numpy.issubdtype(dtype, np.inexact):
+    if not is_inexact(dtype):
         integers = _integers(random, shape, domain, int(ml_dtypes.iinfo(dtype).max) + 1)
         return np.asarray(integers).astype(dtype)
     values = _floats(random, shape, domain)
@@ -41,6 +42,12 @@ def seeded(shape: tuple[int, ...], dtype: Any, domain: Domain, seed: int, number
         # effect, at full precision. The other elements test what becomes of the old state.
         values[_every_fourth(shape, seed)] = 0
     return values.astype(dtype)
+
+
+def shrunk(array: Any, domain: Domain) -> Any:
+    """Returns seeded weights or data so much smaller that the gradient is small too."""
+    is_data = is_inexact(array.dtype) and array.ndim and not domain.is_mask
+    return (array / _SHRINK).astype(array.dtype) if is_data else array
 
 
 def _floats(random: np.random.Generator, shape: tuple[int, ...], domain: Domain) -> Any:

@@ -1,0 +1,1 @@
+"""Tests `tz.check` itself: it must pass right plans, and fail programs with a fault put in."""
