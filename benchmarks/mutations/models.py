@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-BATCH, LENGTH, WIDTH, HEADS, VOCABULARY, EXPERTS = 32, 8, 32, 4, 128, 4
+BATCH, LENGTH, WIDTH, HEADS, VOCABULARY, EXPERTS = 16, 8, 32, 4, 128, 4
 
 
 class Model(NamedTuple):
@@ -157,6 +157,6 @@ MODELS = {
     "mlp": mlp,
     "conv": conv,
     "unrolled": partial(transformer, is_scanned=False),
-    "scanned": partial(transformer, layers=6),
+    "scanned": partial(transformer, layers=4),
     "moe": partial(transformer, has_experts=True),
 }

@@ -62,6 +62,8 @@ class Subject(NamedTuple):
     plans: dict[str, tz.Plan]
     inputs: dict[str, tuple]
     """Sets of real arguments, without `fault`."""
+    harmless: tuple[str, ...] = ()
+    """The faults that change no result on the real arguments."""
 
 
 def training(model_name, optimizer_name, precision, seed=0):
@@ -119,7 +121,10 @@ def training(model_name, optimizer_name, precision, seed=0):
         "FSDP": plan({"params/**/{up,down,head}": [..., ("data", "model")]}),
         "microbatches": plan({}, "data", microbatches=tz.Microbatches(4, "batch/*")),
     }
-    return Subject(source, mutant, TRAINING_FAULTS, plans, {"step 0": first, "step 10": later})
+    # Clipping undoes any factor on a gradient that is too large already.
+    harmless = ("gradient x 8", "gradient x 1.25") if optimizer_name == "adamw" else ()
+    inputs = {"step 0": first, "step 10": later}
+    return Subject(source, mutant, TRAINING_FAULTS, plans, inputs, harmless)
 
 
 def decoding(steps, precision, seed=0):
@@ -194,5 +199,5 @@ def trials(subject, seeds=(0,), plans=None):
         for seed in seeds:
             given = {source.arguments[-1].path: fault}
             yield name, "seeded", tz.check(source, program, given, seed=seed)
-        for inputs, arguments in subject.inputs.items():
+        for inputs, arguments in () if name in subject.harmless else subject.inputs.items():
             yield name, inputs, tz.check(source, program, (*arguments, fault))

@@ -12,7 +12,7 @@ import numpy as np
 
 from tenzr_mlir.api.feed import Feed
 from tenzr_mlir.api.load import load
-from tenzr_mlir.api.program import Program
+from tenzr_mlir.api.program import Program, artifact_of
 from tenzr_mlir.model.tensors import Tensor
 from tenzr_mlir.model.types import describe_type
 from tenzr_mlir.plan.resolution import plain
@@ -30,6 +30,9 @@ from tenzr_mlir.sharding.named import undivided
 from tenzr_mlir.sharding.spec import closed, describe_spec
 from tenzr_mlir.support.errors import TenzrError, located
 
+# XLA may skip a rounding to 16 bits inside a fusion, and it fuses the two programs differently. One
+# of them would then have ties, as in a router's softmax, that the other lacks.
+_ROUND_AS_WRITTEN = {"xla_allow_excess_precision": False}
 # By mesh. A source that is checked against several plans, or on several inputs, compiles once.
 _RUNNERS: WeakKeyDictionary[Program, dict[Any, Runner]] = WeakKeyDictionary()
 
@@ -218,7 +221,8 @@ def _runner(program: Program) -> Runner:
     mesh = runtime_mesh(program.mesh, exported.nr_devices)
     runners = _RUNNERS.setdefault(program, {})
     if mesh not in runners:
-        runners[mesh] = Runner(exported, mesh, pin_results=False)
+        options = {**_ROUND_AS_WRITTEN, **(artifact_of(program).compiler_options or {})}
+        runners[mesh] = Runner(exported, mesh, pin_results=False, options=options)
     return runners[mesh]
 
 

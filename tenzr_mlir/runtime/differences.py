@@ -12,7 +12,7 @@ error is small, which finds a lost microbatch. And the errors do not lean toward
 from it, which finds a gradient that is scaled by a few percent under larger noise.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -106,7 +106,7 @@ class FloatDifference:
         spacing = float(ml_dtypes.finfo(expected.dtype).eps) * allows_rounding
         self._excess = np.maximum(gap - spacing * np.abs(new), 0)
         self._is_chance = not self._excess.any() and np.count_nonzero(gap) <= _CHANCE_ROUNDINGS
-        self._means = np.array(list(self._mean_errors(self._gap)))
+        self._means = self._mean_errors(self._gap)
         self._noise_means = np.zeros_like(self._means)
         self._noise: Any = None  # the most that each element has moved, for each unit of strength
 
@@ -116,20 +116,23 @@ class FloatDifference:
         if self._updated:
             moved = _numbers(probe.arguments[self._updated.number])
             noise = noise - self._is_updated * _difference(moved, _numbers(self._updated.array))
-        means = np.array(list(self._mean_errors(noise))) / probe.strength
+        means = self._mean_errors(noise) / probe.strength
+        means[:, 1] = np.maximum(means[:, 1], means[:, 0] ** 2 / 2)  # strong noise leans against it
         self._noise_means = np.maximum(self._noise_means, means)
         noise = np.abs(noise) / probe.strength
         self._noise = noise if self._noise is None else np.maximum(self._noise, noise)
 
     def verdict(self) -> Verdict:
         limits = np.maximum(self._tolerance, _NOISE_IN_MEAN * self._noise_means)
-        measures = [*zip(self._means, limits, strict=True)] if not self._is_chance else []
+        measures = [*zip(self._means.flat, limits.flat, strict=True)] if not self._is_chance else []
         if failed := [(error, limit) for error, limit in measures if error > limit]:
             return Verdict(*map(float, failed[0]), self._problem())
         excess = self._excess
         if self._noise is not None:
             noise = np.maximum(self._noise, self._typical(self._noise))
-            excess = excess - _NOISE_IN_ELEMENT * noise
+            # What is zero but for rounding may be squared, as in Adam, and then has long tails.
+            power = np.where(2 * noise >= self._scale, 2, 1)
+            excess = excess - _NOISE_IN_ELEMENT**power * noise
         is_off = excess > self._tolerance * self._outlier * self._scale
         if is_off.any():
             return Verdict(self.worst_error(is_off), self._tolerance, self._problem())
@@ -143,14 +146,13 @@ class FloatDifference:
     def _problem(self) -> str:
         return "the numbers differ" + (" in what the step changes" if self._updated else "")
 
-    def _mean_errors(self, gap: Any) -> Iterator[float]:
-        """Yields the mean size of the errors and their lean, for each group of elements."""
+    def _mean_errors(self, gap: Any) -> Any:
+        """Returns a row for each group of elements: the mean size of the errors, and their lean."""
         size = np.minimum(_ratio(np.abs(gap), self._scale), 1)  # so that no outlier decides them
         lean = size * (np.sign(gap) * self._direction).real
-        for counted in self._counted:
-            total = max(float(self._share.sum(where=counted, dtype=np.float64)), 1)
-            for errors in (size, lean):
-                yield abs(float(errors.sum(where=counted, dtype=np.float64))) / total
+        sums = [[a[counted].sum() for a in (size, lean, self._share)] for counted in self._counted]
+        table = np.abs(np.reshape(sums, (-1, 3)))
+        return table[:, :2] / np.maximum(table[:, 2:], 1)
 
     def _typical(self, sizes: Any) -> Any:
         """Returns the typical size around each element that differs."""

@@ -17,7 +17,7 @@ from tenzr_mlir.runtime.inputs import is_inexact
 
 # Each strength is run twice, in opposite directions, since a near tie flips in one of the two. The
 # strong probes reach the ties that the others only flip by luck.
-_STRENGTHS = (1, 1, 2, 1, 4, 2, 4, 1, 4, 2, 4, 1, 4, 2, 4, 4)
+_STRENGTHS = (1, 1, 2, 4, 1, 4, 2, 4, 1, 4, 2, 4)
 # A long sum is off by many units in the last place. Sums of 16-bit floats are made in 32 bits.
 _WIDE_UNITS, _NARROW_UNITS = 32, 1
 
