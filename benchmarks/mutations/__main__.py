@@ -11,9 +11,6 @@ from functools import partial
 from itertools import cycle, product
 
 import jax
-
-jax.config.update("jax_num_cpu_devices", 8)
-
 from reporting import table
 
 from mutations.models import MODELS
@@ -23,9 +20,12 @@ from mutations.subjects import OPTIMIZERS, PRECISIONS, decoding, training, trial
 def subjects():
     """Yields the name and the maker of each. Only the MLP meets every optimizer."""
     others = [model for model in MODELS if model != "mlp"]
-    chosen = [*product(["mlp"], OPTIMIZERS), *product(others, ["adamw"])]
-    chosen += zip(others, cycle(["momentum", "adam", "adafactor", "sgd"]))
-    for (model, optimizer), precision in product(chosen, PRECISIONS):
+    chosen = [
+        *product(["mlp"], OPTIMIZERS, PRECISIONS),
+        *product(others, ["adamw"], ["f32", "mixed"]),
+    ]
+    chosen += zip(others, ["momentum", "adam", "adafactor", "sgd"], cycle(["bf16"]))
+    for model, optimizer, precision in chosen:
         yield f"{model}/{optimizer}/{precision}", partial(training, model, optimizer, precision)
     for steps, precision in product((1, 8), ("f32", "bf16")):
         yield f"decode/{steps}/{precision}", partial(decoding, steps, precision)
@@ -36,6 +36,7 @@ def main():
     parser.add_argument("--only", nargs="+", default=["*"], help="patterns of subjects' names")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     options = parser.parse_args()
+    jax.config.update("jax_num_cpu_devices", 8)
     right, total = Counter(), Counter()
     for name, make in subjects():
         if not any(fnmatch(name, pattern) for pattern in options.only):
@@ -51,6 +52,7 @@ def main():
                 verdict = "passes" if report.ok else "fails"
                 figures = f"{worst.path}: {worst.error:.1e} against {worst.tolerance:.1e}"
                 print(f"{name}, {inputs}: {change} {verdict}; {figures}", flush=True)
+        print(f"{name} is done.", file=sys.stderr)
         jax.clear_caches()
     rows = (
         (
