@@ -21,6 +21,7 @@ from tenzr_mlir.passes.microbatch import microbatch
 from tenzr_mlir.passes.microbatching.doubts import microbatch_warnings
 from tenzr_mlir.passes.normalize import normalize
 from tenzr_mlir.passes.split_kernels import split_kernels
+from tenzr_mlir.passes.utils.long_dimensions import check_long_dimensions, may_overflow_offsets
 from tenzr_mlir.passes.utils.options import PLAN, option
 from tenzr_mlir.plan.kernel_rule import declare_kernels
 from tenzr_mlir.plan.match.decide import Surroundings, decide
@@ -79,6 +80,7 @@ def apply_plan(
         resolution = decisions.resolution
         # One fault depends on the constraints, and the rules' are not in the module yet.
         has_faults = decisions.splits_size_one or needs_guards(model, mesh)
+        may_overflow = may_overflow_offsets(model, plan.mesh)
         inject_constraints(model.graph, decisions.assignments, decisions.overridden, mesh)
         if table := plan.microbatches or (earlier if plan.existing == "keep" else None):
             with located(LABEL):
@@ -103,6 +105,8 @@ def apply_plan(
             arguments, results = Placer(model.signature, plan).settle(answer)
             resolution = replace(resolution, arguments=arguments, results=results)
             annotate_signature(model, resolution, mesh)
+        if may_overflow:
+            check_long_dimensions(module, export_signature, plan.mesh)
     doubts = microbatch_warnings(plan, table, earlier, model.signature.arguments, resolution)
     return replace(resolution, notes=(*resolution.notes, *doubts))
 

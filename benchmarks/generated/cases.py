@@ -12,6 +12,9 @@ from generated.draw import DTYPES, Draw, kind_of
 from generated.plans import random_plan
 from generated.steps import OPS, type_text
 
+NOT_FINITE = 0.3
+"""The share of programs whose inputs have NaN or infinities."""
+
 
 @dataclass(frozen=True)
 class Case:
@@ -54,6 +57,8 @@ def generate(seed, ops=None):
         inputs = tuple(each.astype(_narrowed(each.dtype)) for each in originals)
         exported = jax.export.export(jax.jit(program))(*inputs)
     plan = random_plan(draw, tz.load(exported))
+    if draw.chance(NOT_FINITE):
+        inputs = tuple(draw.spoiled(each) if draw.chance(0.7) else each for each in inputs)
     return Case(seed, exported, inputs, plan, f"x: {type_text(x)}\n{chain.text}", y.error or 1e-5)
 
 

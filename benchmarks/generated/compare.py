@@ -14,10 +14,9 @@ PLANS = {
     "arguments": lambda case: tz.Plan(case.plan.mesh, case.plan.args),
     "planner": lambda case: tz.autoshard(case.exported, case.plan.mesh, hardware=SLOW_HARDWARE),
 }
-# Faults of XLA and JAX that no guard prevents, by their messages. docs/xla-faults.md has each.
+# Faults that no guard prevents, by the messages of their errors. docs/xla-faults.md has each.
 UNGUARDED = {
-    "Could not slice dimension": "coprime axes",
-    "Check failed: sub_dims.has_value()": "coprime axes",
+    "XLA would abort on this program": "coprime axes",
     "is incompatible with mesh_shape": "uneven open result",
     "JAX has no sub-axes in a signature": "uneven open argument",
 }

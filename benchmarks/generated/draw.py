@@ -67,5 +67,14 @@ class Draw(random.Random):
                 return np.asarray(real + 1j * imaginary, dtype)
         return np.asarray(self.integers(shape, -8, 8) / 4).astype(dtype)
 
+    def spoiled(self, x):
+        """Returns an array of floats with a few of its elements replaced by NaN or an infinity."""
+        if kind_of(x.dtype) != "f" or not x.ndim:
+            return x
+        x = x.copy()
+        for _ in range(self.randint(1, 3)):
+            x.flat[self.randrange(x.size)] = self.choice((np.nan, np.nan, np.inf, -np.inf))
+        return x
+
     def like(self, x):
         return self.array(x.shape, x.dtype)

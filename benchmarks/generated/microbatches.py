@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import tenzr_mlir as tz
-from generated.cases import Case, generate
+from generated.cases import NOT_FINITE, Case, generate
 from generated.chains import Chains, Value
 from generated.draw import DTYPES, Draw, kind_of
 from generated.plans import random_plan
@@ -93,6 +93,8 @@ def generate_step(seed, ops=None):
         plan = revised(random_plan(draw, tz.load(exported)), microbatches=_table(count, [0]))
         is_narrow = any(kind_of(e.dtype) == "f" and e.dtype.itemsize < 4 for e in (y, *inputs))
         description = f"{step.__name__} on {type_text(batch)}\n{chain.text}"
+        if draw.chance(NOT_FINITE):
+            inputs = (draw.spoiled(batch), *inputs[1:])
         return Case(seed, exported, inputs, plan, description, max(y.error, 0.1 * is_narrow, 1e-3))
     return None
 

@@ -2,18 +2,19 @@
 
 from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from math import prod
-from typing import Any
 
 from tenzr_mlir.ir.bindings import SsaValue, ir
 from tenzr_mlir.ir.builders import add_constraint
-from tenzr_mlir.ir.ops import attribute, remove_attribute
+from tenzr_mlir.ir.ops import attribute, attribute_value, remove_attribute
 from tenzr_mlir.model.call_graph import Site
-from tenzr_mlir.model.guards import GUARD
+from tenzr_mlir.model.guards import FLOAT_TYPE, GUARD, set_element_type
 from tenzr_mlir.model.shardings import SHARDING, unpack
+from tenzr_mlir.passes.utils.guard_ops import GuardOps
 from tenzr_mlir.passes.utils.index_ranges import type_range
-from tenzr_mlir.passes.utils.windows import dynamic_window, sizes_of
+from tenzr_mlir.passes.utils.integer_keys import from_keys, to_keys
+from tenzr_mlir.passes.utils.windows import dynamic_window, element_type, sizes_of
 from tenzr_mlir.sharding import UNCONSTRAINED, PartitionSpec
 from tenzr_mlir.sharding.named import DeclaredMesh
 
@@ -49,33 +50,59 @@ class Barrier:
     operand: int | None
 
 
-Measure = Unsplit | Clamped | RowMajor | Barrier
+@dataclass(frozen=True)
+class IntegerKeys:
+    """Makes a maximum or minimum compare integers. `integer_keys.py` says how."""
+
+    is_maximum: bool
+
+
+@dataclass(frozen=True)
+class Int32Indices:
+    """Converts a scatter's indices to i32. Those that are out of bounds stay so."""
+
+
+@dataclass(frozen=True)
+class IotaByRows:
+    """Builds an iota as `row * columns + column`, so that a shard's offset counts rows."""
+
+    rows: int
+
+
+Measure = Unsplit | Clamped | RowMajor | Barrier | IntegerKeys | Int32Indices | IotaByRows
 Guard = Callable[[Site, int], Iterable[Measure]]
 """Given an op and the mesh's size, it returns the measures to take. For a safe op, none."""
 
 
 class GuardBuilder:
-    """Inserts the guard of one op, and marks each op that it adds."""
+    """Inserts the guard of one op. Its constraints are the op's nearest neighbours."""
 
     def __init__(self, op: ir.Operation, faults: Set[str], mesh: DeclaredMesh) -> None:
         self._op, self._mesh = op, mesh
-        self._marker = ir.StringAttr.get(",".join(sorted(faults)), op.context)
-        self._i32 = ir.IntegerType.get_signless(32, op.context)
-        self._i64 = ir.IntegerType.get_signless(64, op.context)
-        self._at = ir.InsertionPoint(op)
+        self._ops = GuardOps(op, faults)
 
     def build(self, measures: Set[Measure]) -> None:
         op = self._op
+        if Int32Indices() in measures:
+            self._convert_indices()
+        for measure in measures:
+            if isinstance(measure, IntegerKeys):
+                self._compare_keys(measure.is_maximum)
         for position, operand in enumerate(op.operands):
             op.operands[position] = self._guarded(operand, position, measures)
         for dim in sorted(each.dim for each in measures if isinstance(each, Clamped)):
             self._clamp_start(dim)
-        if _unsplit_dims(measures, None):
+        if _unsplit_dims(measures, None) or any(isinstance(m, IotaByRows) for m in measures):
             move_own_sharding(op)
-        self._at = ir.InsertionPoint.after(op)
+        self._ops.at = ir.InsertionPoint.after(op)
         for result in op.results:
             uses = [(use.owner.operation, use.operand_number) for use in result.uses]
             value = self._guarded(result, None, measures)
+            for measure in measures:
+                if isinstance(measure, IntegerKeys):
+                    value = from_keys(self._ops, value, attribute_value(op, FLOAT_TYPE))
+                elif isinstance(measure, IotaByRows):
+                    value = self._iota_by_rows(measure.rows)
             for user, position in uses:
                 user.operands[position] = value
 
@@ -86,63 +113,77 @@ class GuardBuilder:
             value = self._through_vector(self._constrain(value, dims))
         if Barrier(operand) in measures:
             inner = self._constrain(value, dims) if dims else value
-            value = self._add("optimization_barrier", value.type, inner)
+            value = self._ops.elementwise("optimization_barrier", inner)
         return self._constrain(value, dims) if dims else value
 
     def _constrain(self, value: SsaValue, unsplit: Set[int]) -> SsaValue:
         dims = range(len(sizes_of(value)))
         spec = PartitionSpec(*(None if dim in unsplit else UNCONSTRAINED for dim in dims))
-        constraint = add_constraint(value, self._mesh.sharding(spec), self._op.location, self._at)
-        constraint.attributes[GUARD] = self._marker
+        sharding = self._mesh.sharding(spec)
+        constraint = add_constraint(value, sharding, self._op.location, self._ops.at)
+        constraint.attributes[GUARD] = self._ops.marker
         return constraint.result
+
+    def _compare_keys(self, is_maximum: bool) -> None:
+        op, element = self._op, element_type(self._op.result)
+        for position, operand in enumerate(op.operands):
+            if element_type(operand) == element:  # a scatter's indices stay
+                op.operands[position] = to_keys(self._ops, operand, is_maximum)
+        op.attributes[FLOAT_TYPE] = ir.TypeAttr.get(element, op.context)
+        set_element_type(op, element_type(op.operands[0]))
+
+    def _convert_indices(self) -> None:
+        ops, position = self._ops, len(self._op.results)
+        indices = self._op.operands[position]
+        least, most = type_range(indices)
+        scalar = ops.tensor(element_type(indices))
+        low, high = (ops.constant(scalar, n) for n in (max(least, -(2**31)), min(most, 2**31 - 1)))
+        clamped = ops.add("clamp", indices.type, low, indices, high)
+        self._op.operands[position] = ops.cast("convert", clamped, ops.integer(32))
+
+    def _iota_by_rows(self, rows: int) -> SsaValue:
+        ops, iota = self._ops, self._op.result
+        dim, i64 = attribute_value(self._op, "iota_dimension"), self._ops.integer(64)
+        shape = ir.RankedTensorType(iota.type).shape
+        columns = shape[dim] // rows
+        grid = ops.tensor(i64, *shape[:dim], rows, columns, *shape[dim + 1 :])
+        row, column = (ops.add("iota", grid, iota_dimension=ops.dimension(dim + n)) for n in (0, 1))
+        starts = ops.elementwise("multiply", row, ops.constant(grid, columns))
+        # Splitting the columns would bring the long offsets back.
+        indices = self._constrain(ops.elementwise("add", starts, column), {dim + 1})
+        flat = ops.add("reshape", ops.tensor(i64, *shape), indices)
+        # XLA drops the op itself, which stays only so that the guard can be removed again.
+        never = ops.constant(ops.tensor(ops.integer(1)), 0)
+        return ops.elementwise("select", never, iota, ops.cast("convert", flat, element_type(iota)))
 
     def _clamp_start(self, dim: int) -> None:
         operand, window, first = dynamic_window(self._op)
-        start = self._op.operands[first + dim]
+        ops, start = self._ops, self._op.operands[first + dim]
         size, part = sizes_of(operand)[dim], sizes_of(window)[dim]
         if size is not None and part is not None:
-            last = self._constant(start.type, min(size - part, type_range(start).most))
+            last = ops.constant(start.type, min(size - part, type_range(start).most))
         else:
-            sizes = self._size(operand, dim), self._size(window, dim)
-            last = self._add("convert", start.type, self._add("subtract", sizes[0].type, *sizes))
-        clamped = self._add("clamp", start.type, self._constant(start.type, 0), start, last)
+            sizes = ops.size(operand, dim), ops.size(window, dim)
+            last = ops.add("convert", start.type, ops.elementwise("subtract", *sizes))
+        clamped = ops.elementwise("clamp", ops.constant(start.type, 0), start, last)
         self._op.operands[first + dim] = clamped
 
     def _through_vector(self, value: SsaValue) -> SsaValue:
-        type = ir.RankedTensorType(value.type)
+        ops, type = self._ops, ir.RankedTensorType(value.type)
         if type.has_static_shape:
-            flat = self._add("reshape", self._tensor(type.element_type, prod(type.shape)), value)
-            return self._add("reshape", type, self._add("optimization_barrier", flat.type, flat))
-        one = self._tensor(self._i32, 1)
-        sizes = [self._add("reshape", one, self._size(value, dim)) for dim in range(type.rank)]
-        count = reduce(lambda left, right: self._add("multiply", one, left, right), sizes)
-        first = ir.IntegerAttr.get(self._i64, 0)
-        shape = self._add(
-            "concatenate", self._tensor(self._i32, type.rank), *sizes, dimension=first
+            flat = ops.add("reshape", ops.tensor(type.element_type, prod(type.shape)), value)
+            return ops.add("reshape", type, ops.elementwise("optimization_barrier", flat))
+        i32 = ops.integer(32)
+        one = ops.tensor(i32, 1)
+        sizes = [ops.add("reshape", one, ops.size(value, dim)) for dim in range(type.rank)]
+        count = reduce(partial(ops.elementwise, "multiply"), sizes)
+        shape = ops.add(
+            "concatenate", ops.tensor(i32, type.rank), *sizes, dimension=ops.dimension(0)
         )
-        vector = self._tensor(type.element_type, ir.ShapedType.get_dynamic_size())
-        flat = self._add("dynamic_reshape", vector, value, count)
-        kept = self._add("optimization_barrier", vector, flat)
-        return self._add("dynamic_reshape", type, kept, shape)
-
-    def _size(self, value: SsaValue, dim: int) -> SsaValue:
-        if (size := sizes_of(value)[dim]) is not None:
-            return self._constant(self._tensor(self._i32), size)
-        which = ir.IntegerAttr.get(self._i64, dim)
-        return self._add("get_dimension_size", self._tensor(self._i32), value, dimension=which)
-
-    def _constant(self, type: ir.Type, number: int) -> SsaValue:
-        element = ir.IntegerAttr.get(ir.RankedTensorType(type).element_type, number)
-        return self._add("constant", type, value=ir.DenseElementsAttr.get_splat(type, element))
-
-    def _tensor(self, element: ir.Type, *shape: int) -> ir.Type:
-        return ir.RankedTensorType.get(shape, element, loc=self._op.location)
-
-    def _add(self, kind: str, type: ir.Type, *operands: SsaValue, **attributes: Any) -> SsaValue:
-        attributes[GUARD] = self._marker
-        return ir.Operation.create(
-            f"stablehlo.{kind}", [type], operands, attributes, loc=self._op.location, ip=self._at
-        ).result
+        vector = ops.tensor(type.element_type, ir.ShapedType.get_dynamic_size())
+        flat = ops.add("dynamic_reshape", vector, value, count)
+        kept = ops.elementwise("optimization_barrier", flat)
+        return ops.add("dynamic_reshape", type, kept, shape)
 
 
 def _unsplit_dims(measures: Set[Measure], operand: int | None) -> set[int]:

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 
-from tenzr_mlir.ir.bindings import stablehlo
+from tenzr_mlir.ir.bindings import ir, stablehlo
 from tenzr_mlir.ir.builders import CONSTRAINT
 from tenzr_mlir.ir.ops import attribute
 from tenzr_mlir.model.call_graph import Graph, Site
 from tenzr_mlir.model.shardings import sharding_of
-from tenzr_mlir.passes.utils.guard_builder import Barrier, Clamped, Measure, Unsplit
+from tenzr_mlir.passes.utils.guard_builder import Barrier, Clamped, Int32Indices, Measure, Unsplit
 from tenzr_mlir.passes.utils.index_ranges import Range, range_of
-from tenzr_mlir.passes.utils.windows import dynamic_window, sizes_of
+from tenzr_mlir.passes.utils.reduction_faults import starts_from_identity
+from tenzr_mlir.passes.utils.windows import dynamic_window, element_type, sizes_of
 from tenzr_mlir.sharding.dims import read_dim, splits_size_one
 
 SCATTER = "stablehlo.scatter"
@@ -49,6 +50,8 @@ def batched_scatter(site: Site, devices: int) -> Iterator[Unsplit]:
     numbers = stablehlo.ScatterDimensionNumbers(attribute(op, "scatter_dimension_numbers"))
     if not (batch := numbers.scatter_indices_batching_dims):
         return
+    if starts_from_identity(op, op.operands[0]):  # as in a gradient, which has nothing to lose
+        return
     position = len(op.results)
     sizes, rank = sizes_of(op.operands[position]), len(sizes_of(op.operands[-1]))
     index_dims = (dim for dim in range(len(sizes)) if dim != numbers.index_vector_dim)
@@ -64,6 +67,18 @@ def padded_index(site: Site, devices: int) -> Iterator[Unsplit]:
     position = len(site.node.op.results)
     sizes = sizes_of(site.node.op.operands[position])
     return (Unsplit(position, dim) for dim, size in enumerate(sizes) if size == 1)
+
+
+def index_type(site: Site, devices: int) -> Iterator[Int32Indices]:
+    """XLA pads indices that are split unevenly with an i32, whatever their type is.
+
+    The gradient of a sort has ui32 indices.
+    """
+    op = site.node.op
+    indices = op.operands[len(op.results)]
+    fits = all(size is None or size < 2**31 for size in sizes_of(op.operands[0]))
+    if fits and element_type(indices) != ir.IntegerType.get_signless(32, op.context):
+        yield Int32Indices()
 
 
 def has_scatter_and_split_element(graph: Graph) -> bool:

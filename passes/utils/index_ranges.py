@@ -18,6 +18,12 @@ _ARITHMETIC = {
     "stablehlo.subtract": operator.sub,
     "stablehlo.multiply": operator.mul,
 }
+_KEEP_FILL = (
+    CONSTRAINT,
+    "stablehlo.broadcast_in_dim",
+    "stablehlo.dynamic_broadcast_in_dim",
+    "stablehlo.convert",  # it may round, but not 0 or 1
+)
 _MAX_DEPTH = 12  # an index is a few ops from its counter, and each level may branch
 
 
@@ -36,16 +42,46 @@ def type_range(value: SsaValue) -> Range:
     return Range(least, least + 2**type.width - 1)
 
 
-def constant_scalar(value: SsaValue) -> float | None:
-    """Returns the number in a scalar, if it is a real constant that is stored inline."""
-    value = _unconstrained(value)
-    if not isinstance(value, ir.OpResult) or value.owner.name != CONSTANT:
-        return None
-    if not isinstance(ir.RankedTensorType(value.type).element_type, ir.IntegerType | ir.FloatType):
-        return None
-    stored = attribute(value.owner.operation, "value")
-    element: Any = stored.get_splat_value() if isinstance(stored, ir.DenseElementsAttr) else None
-    return None if element is None else element.value
+def constant_fill(value: SsaValue) -> complex | None:
+    """Returns the number in every element of a tensor, if an inline constant gives it."""
+    while isinstance(value, ir.OpResult):
+        if (op := value.owner.operation).name not in _KEEP_FILL:
+            return _splat(op) if op.name == CONSTANT else None
+        value = op.operands[0]
+    return None
+
+
+def _splat(constant: ir.Operation) -> Any:
+    type = ir.RankedTensorType(constant.result.type)
+    if isinstance(type.element_type, ir.ComplexType):
+        return None if type.rank else _complex_scalar(constant)
+    stored: Any = attribute(constant, "value")
+    is_splat = isinstance(stored, ir.DenseElementsAttr) and stored.is_splat
+    return stored.get_splat_value().value if is_splat else None
+
+
+def _complex_scalar(constant: ir.Operation) -> complex:
+    """The bindings cannot read a complex attribute, so StableHLO's interpreter takes it apart."""
+    element = ir.ComplexType(ir.RankedTensorType(constant.result.type).element_type).element_type
+    with constant.context, ir.Location.unknown():
+        module, part = ir.Module.create(), ir.RankedTensorType.get([], element)
+        attributes = {
+            "sym_name": ir.StringAttr.get("main"),
+            "function_type": ir.TypeAttr.get(ir.FunctionType.get([], [part, part])),
+        }
+        main = ir.Operation.create(
+            "func.func", attributes=attributes, regions=1, ip=ir.InsertionPoint(module.body)
+        )
+        with ir.InsertionPoint(main.regions[0].blocks.append()):
+            number = constant.clone().result
+            parts = [
+                ir.Operation.create(f"stablehlo.{kind}", [part], [number]).result
+                for kind in ("real", "imag")
+            ]
+            ir.Operation.create("func.return", operands=parts)
+        return complex(
+            *(half.get_splat_value().value for half in stablehlo.eval_module(module, []))
+        )
 
 
 def range_of(frame: Frame, value: SsaValue, depth: int = 0) -> Range:
@@ -61,7 +97,7 @@ def range_of(frame: Frame, value: SsaValue, depth: int = 0) -> Range:
 
 
 def _of_result(frame: Frame, op: ir.Operation, depth: int) -> Range | None:
-    if op.name == CONSTANT and (number := constant_scalar(op.result)) is not None:
+    if op.name == CONSTANT and (number := _splat(op)) is not None:
         return Range(int(number), int(number))
     if op.name == "stablehlo.convert" and _is_integer(op.operands[0]):
         return range_of(frame, op.operands[0], depth)

@@ -58,6 +58,10 @@ def sizes_of(value: SsaValue) -> list[Number]:
     return [size if size >= 0 else None for size in ir.RankedTensorType(value.type).shape]
 
 
+def element_type(value: SsaValue) -> ir.Type:
+    return ir.RankedTensorType(value.type).element_type
+
+
 def dynamic_window(op: ir.Operation) -> tuple[SsaValue, SsaValue, int]:
     """Returns a dynamic slice's or update's tensor, its window, and where its start indices are."""
     is_update = op.name == "stablehlo.dynamic_update_slice"

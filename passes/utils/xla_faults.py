@@ -2,12 +2,12 @@
 
 Each fault shows in plain JAX too, and only when certain dimensions of the op's tensors are split.
 An entry says what to do about those dimensions, and `tenzr-guard-xla-faults` does it. The
-conditions on windows and on indices are in `window_faults.py` and `index_faults.py`.
+conditions are in `window_faults.py`, `index_faults.py` and `reduction_faults.py`.
 
 Propagation has not run when guards are placed, so a condition must hold for any number of shards
 that the mesh allows. An artifact may run on another jaxlib than wrote it, so guards are placed on
-every version. The exceptions are faults of old jaxlibs in ordinary convolutions and batched
-scatters, whose guards would rule out too many good plans where XLA gets them right.
+every version. The exceptions are faults of old jaxlibs in ordinary convolutions, whose guards
+would rule out too many good plans where XLA gets them right.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,10 +15,9 @@ from dataclasses import dataclass
 
 import jaxlib.version
 
-from tenzr_mlir.ir.bindings import ir
-from tenzr_mlir.ir.ops import attribute, nested_ops
+from tenzr_mlir.ir.ops import attribute
 from tenzr_mlir.model.call_graph import Graph, Site
-from tenzr_mlir.passes.utils import index_faults, window_faults
+from tenzr_mlir.passes.utils import index_faults, reduction_faults, window_faults
 from tenzr_mlir.passes.utils.guard_builder import (
     Guard,
     Measure,
@@ -26,23 +25,18 @@ from tenzr_mlir.passes.utils.guard_builder import (
     Unsplit,
 )
 from tenzr_mlir.passes.utils.index_faults import SCATTER
-from tenzr_mlir.passes.utils.index_ranges import constant_scalar
+from tenzr_mlir.passes.utils.long_dimensions import IOTA, long_iota
+from tenzr_mlir.passes.utils.reduction_faults import POOL_GRADIENT, REDUCE
 from tenzr_mlir.passes.utils.windows import sizes_of
 from tenzr_mlir.sharding import Mesh
 
 DYNAMIC_SLICE = "stablehlo.dynamic_slice"
-REDUCE = "stablehlo.reduce"
 UPDATE = "stablehlo.dynamic_update_slice"
 PADS = ("stablehlo.pad", "stablehlo.dynamic_pad")
 SLICES = ("stablehlo.slice", "stablehlo.real_dynamic_slice")
 CONVOLUTIONS = ("stablehlo.convolution", "stablehlo.dynamic_conv")
 GATHERS = ("stablehlo.gather", "stablehlo.dynamic_gather")
-POOL_GRADIENT = "stablehlo.select_and_scatter"
 POOLS = ("stablehlo.reduce_window", "stablehlo.dynamic_reduce_window", POOL_GRADIENT)
-
-
-_IDENTITIES: dict[str | None, int] = {"stablehlo.add": 0, "stablehlo.multiply": 1}
-_ARITHMETIC_REDUCERS = (*_IDENTITIES, "stablehlo.minimum", "stablehlo.maximum")
 
 
 @dataclass(frozen=True)
@@ -64,10 +58,6 @@ def _has_several_axes_on_old_jaxlib(mesh: Mesh) -> bool:
     return _on_old_jaxlib(mesh) and _has_several_axes(mesh)
 
 
-def _has_several_axes_before_jaxlib_0_12_1(mesh: Mesh) -> bool:
-    return tuple(jaxlib.version.__version_info__) < (0, 12, 1) and _has_several_axes(mesh)
-
-
 def _has_several_axes(mesh: Mesh) -> bool:
     return sum(size > 1 for size in mesh.shape) > 1
 
@@ -86,28 +76,6 @@ def _fft(site: Site, devices: int) -> Iterator[Measure]:
         yield from (Unsplit(0, dim), Unsplit(None, dim))
     if rank > 1:
         yield RowMajor()
-
-
-def _unusual_reducer(site: Site, devices: int) -> Iterator[Unsplit]:
-    """The reducer becomes that of an all-reduce, which knows only a few.
-
-    XLA gathers the operands of a reduction with several results, such as argmax, by itself.
-    """
-    op = site.node.op
-    if len(op.results) == 1 and (reducer := _reducer(op)) not in _ARITHMETIC_REDUCERS:
-        is_boolean = ir.RankedTensorType(
-            op.result.type
-        ).element_type == ir.IntegerType.get_signless(1, op.context)
-        if not (is_boolean and reducer in ("stablehlo.and", "stablehlo.or")):
-            yield from _reduced_dims(op)
-
-
-def _repeated_init(site: Site, devices: int) -> Iterator[Unsplit]:
-    """Each device starts from the initial value, so a sum would count it once for each."""
-    op = site.node.op
-    identity = _IDENTITIES.get(_reducer(op))
-    if identity is not None and constant_scalar(op.operands[-1]) not in (identity, None):
-        yield from _reduced_dims(op)
 
 
 _OLD = ("0.10.2",)
@@ -165,7 +133,7 @@ FAULTS = (
         "wrong numbers",
         _OLD,
         index_faults.batched_scatter,
-        _has_several_axes_before_jaxlib_0_12_1,
+        _has_several_axes,
     ),
     Fault(
         "padded_index",
@@ -176,8 +144,14 @@ FAULTS = (
         can_arise_in=index_faults.has_scatter_and_split_element,
     ),
     Fault("strided_slice", SLICES, "wrong numbers", _BOTH, window_faults.strided_to_one),
-    Fault("unusual_reducer", (REDUCE,), "an error", _BOTH, _unusual_reducer),
-    Fault("repeated_init", (REDUCE,), "wrong numbers", _BOTH, _repeated_init),
+    Fault("unusual_reducer", (REDUCE,), "an error", _BOTH, reduction_faults.unusual_reducer),
+    Fault("repeated_init", (REDUCE,), "wrong numbers", _BOTH, reduction_faults.repeated_init),
+    Fault("init_as_padding", POOLS, "wrong numbers", _BOTH, reduction_faults.init_as_padding),
+    Fault(
+        "lost_nan", (REDUCE, SCATTER, POOLS[0]), "wrong numbers", _BOTH, reduction_faults.lost_nan
+    ),
+    Fault("long_iota", (IOTA,), "wrong numbers", _OLD, long_iota),
+    Fault("index_type", (SCATTER,), "an abort", _OLD, index_faults.index_type),
     Fault(
         "slice_out_of_bounds", (DYNAMIC_SLICE,), "wrong numbers", _OLD, index_faults.unclamped_slice
     ),
@@ -190,13 +164,3 @@ FAULTS = (
         index_faults.index_vector,
     ),
 )
-
-
-def _reducer(reduce: ir.Operation) -> str | None:
-    """Returns the kind of the body's op, if it has only one before its return."""
-    ops = nested_ops(reduce)
-    return ops[1].name if len(ops) == 3 else None
-
-
-def _reduced_dims(reduce: ir.Operation) -> Iterator[Unsplit]:
-    return (Unsplit(0, dim) for dim in attribute(reduce, "dimensions"))

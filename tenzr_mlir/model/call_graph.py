@@ -198,6 +198,9 @@ class Frame:
             self._children[call.index] = Frame(self._functions, call.callee, Site(self, call))
         return self._children[call.index]
 
+    def function_named(self, name: str) -> Function:
+        return self._functions[name]
+
     def site(self, op: ir.Operation | ir.OpView) -> Site | None:
         """Returns the op's site in this frame, or None if it is in a region that is not entered."""
         index = self.function.index_of.get(op.operation)

@@ -186,6 +186,14 @@ def rebuild(
     return rebuilt
 
 
+def with_module(
+    exported: Exported, code: bytes, change_vjp: Callable[[Exported], Exported]
+) -> Exported:
+    """Returns the export with a module of the same signature, and with a changed VJP."""
+    vjp = (lambda _: change_vjp(exported.vjp())) if exported.has_vjp() else None
+    return dataclasses.replace(exported, mlir_module_serialized=code, _get_vjp=vjp)
+
+
 def memory_kinds(metadata: ExportMetadata) -> tuple[list[str | None], list[str | None]]:
     """Returns the memory kind of each argument and of each result, or None where none is stated."""
 

@@ -1,34 +1,59 @@
-"""Recognising and removing the ops that guard against faults of XLA's partitioner."""
+"""Recognising and removing the ops that guard against faults of XLA's partitioner.
+
+Every op of a guard stands in for one of its operands, so a walk through those operands leads from
+the end of a guard back to the value that the program had there.
+"""
 
 from tenzr_mlir.ir.bindings import SsaValue, ir
 from tenzr_mlir.ir.builders import CONSTRAINTS
 from tenzr_mlir.ir.op_index import OpIndex
+from tenzr_mlir.ir.ops import attribute_value, blocks, remove_attribute
 
 GUARD = "tenzr.guard"
 """The attribute on every op of a guard. It holds the names of the faults, joined by commas."""
+FLOAT_TYPE = "tenzr.float_type"
+"""On a maximum or minimum that a guard made compare integers: the element type that it had."""
 
-_CLAMP = "stablehlo.clamp"
+# These stand in for their second operand, and all other ops for their first.
+_SECOND_OPERAND = ("stablehlo.clamp", "stablehlo.select")
 
 
 def remove_guards(op_index: OpIndex) -> bool:
     """Leaves the module as it was before it was guarded. Returns whether it had any guards."""
-    # Every guard ends in one of these, so a module without guards is not searched further.
-    kinds = (*CONSTRAINTS, _CLAMP, "stablehlo.optimization_barrier")
-    ends = [op for op in op_index.of_kind(*kinds) if GUARD in op.attributes]
-    if not ends:
+    # Every guard has one of these, so a module without guards is not searched further.
+    kinds = (*CONSTRAINTS, *_SECOND_OPERAND, "stablehlo.optimization_barrier")
+    if not any(GUARD in op.attributes for op in op_index.of_kind(*kinds)):
         return False
-    for op in ends:
-        if (value := _guarded_value(op.result)).type == op.result.type:  # not a flattened one
-            op.result.replace_all_uses_with(value)
-    marked = [op for walk in op_index.walks for op in walk.ops if GUARD in op.attributes]
+    ops = [op for walk in op_index.walks for op in walk.ops]
+    marked = [op for op in ops if GUARD in op.attributes]
     op_index.forget()
+    for op in ops:
+        if FLOAT_TYPE in op.attributes:
+            set_element_type(op, attribute_value(op, FLOAT_TYPE))
+            remove_attribute(op, FLOAT_TYPE)
+    for op in marked:
+        for user, position in [(use.owner.operation, use.operand_number) for use in op.result.uses]:
+            if GUARD not in user.attributes:
+                user.operands[position] = _guarded_value(op.result)
     for op in reversed(marked):
-        if not any(op.result.uses):
-            op.erase()
+        op.erase()
     return True
+
+
+def set_element_type(op: ir.Operation, element: ir.Type) -> None:
+    """Retypes the result and the body of a reduction or scatter, whose body is a single op."""
+    (body,) = blocks(op)
+    for value in (op.result, *body.arguments, body.operations[0].result):
+        value.set_type(with_element_type(value, element))
+
+
+def with_element_type(value: SsaValue, element: ir.Type) -> ir.Type:
+    """Returns the type of a tensor that has the value's shape and those elements."""
+    type = ir.RankedTensorType(value.type)
+    return ir.RankedTensorType.get(type.shape, element, type.encoding, loc=value.location)
 
 
 def _guarded_value(value: SsaValue) -> SsaValue:
     while isinstance(value, ir.OpResult) and GUARD in (op := value.owner.operation).attributes:
-        value = op.operands[1 if op.name == _CLAMP else 0]
+        value = op.operands[1 if op.name in _SECOND_OPERAND else 0]
     return value

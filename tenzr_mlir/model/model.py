@@ -16,7 +16,7 @@ from tenzr_mlir.ir.ops import attribute, attribute_value, entries
 from tenzr_mlir.model.call_graph import CALL, KERNEL_WRAPPER, Frame, Graph, Node, Site
 from tenzr_mlir.model.dataflow import arguments_read, shape_computations
 from tenzr_mlir.model.export_signature import ExportSignature
-from tenzr_mlir.model.guards import GUARD
+from tenzr_mlir.model.guards import FLOAT_TYPE, GUARD
 from tenzr_mlir.model.microbatch_records import LOOP_OP, MICROBATCHES, whole_type
 from tenzr_mlir.model.scopes import Scope, Stack, Stage
 from tenzr_mlir.model.signature import read_signature
@@ -90,11 +90,20 @@ class Model:
 
     def sites(self) -> Iterator[Site]:
         """Yields every op that a rule could name, once for each call path."""
-        return (site for site in self.graph.root.sites() if not site.node.kind.startswith("sdy."))
+        return (
+            site
+            for site in self.graph.root.sites()
+            if not site.node.kind.startswith("sdy.") and GUARD not in site.node.op.attributes
+        )
 
     def results(self, site: Site) -> Iterator[tuple[int, TensorType]]:
         """Yields the position and type of each result of the op that can take a constraint."""
-        return self._tensors(site, site.node.op.results)
+        found = self._tensors(site, site.node.op.results)
+        if (element := attribute_value(site.node.op, FLOAT_TYPE)) is None:
+            return found
+        scalar = self._type_of(ir.RankedTensorType.get([], element, loc=site.node.op.location))
+        assert scalar is not None
+        return ((index, scalar._replace(shape=type.shape)) for index, type in found)
 
     def operands(self, site: Site) -> Iterator[tuple[int, TensorType]]:
         """Yields the position and type of each operand of the op that can take a constraint."""
@@ -142,6 +151,8 @@ class Model:
 
         counters: dict[_OccurrenceKey, Iterator[int]] = defaultdict(count)
         for site in self.graph.root.sites(nodes_in):
+            if GUARD in site.node.op.attributes:
+                continue
             occurrence = next(counters[_occurrence_key(site.stack, site.node.kind)])
             if site in found:
                 found[site] = occurrence

@@ -188,6 +188,62 @@ CASES = [
         tz.Plan({"a": 2}, {"x": ["a"]}),
     ),
     (
+        "repeated_init",
+        lambda x, start: lax.reduce(x, start, lambda a, b: a + b, (0,)),
+        [normal(8, 2), np.float32(5)],
+        tz.Plan({"a": 2}, {"x": ["a"]}),
+    ),
+    (
+        "repeated_init",
+        lambda x: lax.scan(
+            lambda start, row: (lax.reduce(row, start, lambda a, b: a * b, (0,)), None), 2.0, x
+        )[0],
+        [normal(2, 4) + 1],
+        tz.Plan({"a": 2}, {"x": [None, "a"]}),
+    ),
+    (
+        "repeated_init",
+        lambda x: lax.reduce((x, x), (0.0, 5.0), lambda a, b: (a[0] + b[0], a[1] + b[1]), (0,)),
+        [normal(8, 2)],
+        tz.Plan({"a": 2}, {"x": ["a"]}),
+    ),
+    (
+        "repeated_init",
+        lambda x: lax.reduce(x, np.complex64(5j), lambda a, b: a + b, (0,)),
+        [normal(8, 2) * 1j],
+        tz.Plan({"a": 2}, {"x": ["a"]}),
+    ),
+    (
+        "init_as_padding",
+        lambda x, start: lax.reduce_window(x, start, lambda a, b: a + b, [3], [1], "SAME"),
+        [normal(8), np.float32(5)],
+        tz.Plan({"a": 2}, {"x": ["a"]}, {"**": ["a"]}),
+    ),
+    (
+        "lost_nan",
+        lambda x: jnp.isnan(x.max(0)),
+        [np.array([[1, np.nan, 3], [np.nan, 2, 4]], "float32")],
+        tz.Plan({"a": 2}, {"x": ["a"]}),
+    ),
+    (
+        "long_iota",
+        lambda x: x * lax.iota("float32", 2**32)[:: 2**29],
+        [np.full(8, 2**-29, "float32")],
+        split_result("iota", 4, "a"),
+    ),
+    (
+        "index_type",
+        lambda x, at, y: lax.scatter_add(x, at, y[1:], INTO_A_VECTOR),
+        [normal(4), np.array([[1], [3], [2**32 - 1]], "uint32"), normal(4, seed=1)],
+        tz.Plan({"a": 2}, {"y": ["a"]}, values=[tz.Rule(op="scatter", operand=1, spec=["a"])]),
+    ),
+    (
+        "index_type",
+        jax.grad(lambda x: (lax.sort_key_val(x[:, :3], x[:, 1:])[1] * jnp.arange(3)).sum()),
+        [normal(2, 4)],
+        tz.Plan({"a": 2}, {"#0": [None, "a"]}),
+    ),
+    (
         "update_out_of_bounds",
         lambda x, row, at: lax.dynamic_update_slice(x, row, (at, 0)),
         [normal(8, 4), normal(1, 4), np.int32(8)],
@@ -251,9 +307,7 @@ def test_guards_leave_no_trace_in_plans_or_names(fault, function, inputs, plan):
     sharded = tz.shard(exported, plan)
     assert tz.shard(sharded, plan).to_bytes() == sharded.to_bytes()
     assert tz.extract_plan(sharded).values == plan.values
-    assert [(v.op, v.shape) for v in sharded.values] == [
-        (v.op, v.shape) for v in tz.load(exported).values
-    ]
+    assert sharded.values == tz.load(exported).values
     assert not guards(tz.shard(sharded, tz.Plan({"a": 1}, existing="replace")))
 
 
@@ -394,8 +448,9 @@ def test_a_shard_map_is_guarded_only_if_it_leaves_an_axis_free(manual, wanted):
         ),
         lambda x: (x[1:], x[-1], x[::2], pad(x, 1, 1, 0), jnp.cumsum(x, 0), x[jnp.arange(3)]),
         lambda x: x.at[jnp.arange(3)].add(x[:3]),
+        lambda x: (x.astype("int32").max(0), lax.cummax(x), pool(x[:, 0], 3, 1, (1, 1))),
         lambda x: jax.grad(lambda y: (convolve(y, 3, 2, (0, 1)) ** 2).sum())(x.ravel()),
-        lambda x: (x.sum(0), x.prod(0), x.max(0), x.argmax(0), (x > 0).any(0), (x * 1j).sum(0)),
+        lambda x: (x.sum(0), x.prod(0), x.argmax(0), (x > 0).any(0), (x * 1j).sum(0)),
     ],
     ids=[
         "scan",
@@ -403,6 +458,7 @@ def test_a_shard_map_is_guarded_only_if_it_leaves_an_axis_free(manual, wanted):
         "blocks",
         "slices",
         "scatter",
+        "extremes",
         "strided_convolution",
         "reductions",
     ],

@@ -107,7 +107,8 @@ def scatter(draw, x):
     # Which of two writes to one place wins is not defined.
     at = _Indexing(draw, x, is_unique=function is lax.scatter)
     updates, mode = draw.array(at.shape, x.dtype), draw.choice(("clip", "drop"))
-    return call(_scatter, at.indices, updates, function=function, numbers=at.numbers, mode=mode)
+    indices = at.indices.astype(draw.choice(("int32", "int32", "uint32", "int16")))
+    return call(_scatter, indices, updates, function=function, numbers=at.numbers, mode=mode)
 
 
 @op()

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from generated.draw import kind_of
@@ -34,6 +35,28 @@ def custom_reducer(draw, x):
     return call(_largest_magnitude, axes=draw.axes(x))
 
 
+def _reduce_from(x, start, reducer, axes, is_traced, count):
+    first = start if is_traced else np.asarray(3, x.dtype)
+    x = lax.stop_gradient(x)
+    if count == 1:
+        return lax.reduce(x, first, lambda a, b: reducer(a, b), axes)
+    pair = lax.reduce((x, x), (first, first), lambda a, b: tuple(map(reducer, a, b)), axes)
+    return pair[0] + pair[1]
+
+
+@op("iuf", rounding=Rounding.SUMS, is_continuous=False)
+def reduce_from(draw, x):
+    """Its initial value is not the identity."""
+    return call(
+        _reduce_from,
+        draw.array((), x.dtype),
+        reducer=draw.choice((lax.add, lax.add, lax.max, lax.min)),
+        axes=draw.axes(x)[:2],
+        is_traced=draw.chance(0.7),
+        count=draw.often(1, 1, 2),
+    )
+
+
 @op("iuf", is_continuous=False)
 def arg_extreme(draw, x):
     return call(draw.choice((jnp.argmax, jnp.argmin)), axis=draw.axis(x))
@@ -41,7 +64,8 @@ def arg_extreme(draw, x):
 
 @op("f", rounding=Rounding.ALWAYS, weight=1)
 def softmax(draw, x):
-    return call(jax.nn.softmax, axis=draw.axis(x))
+    functions = (jax.nn.softmax, jax.nn.log_softmax, jax.nn.logsumexp)
+    return call(draw.choice(functions), axis=draw.axis(x))
 
 
 @op("iuf", rounding=Rounding.SUMS, is_continuous=False, weight=3)

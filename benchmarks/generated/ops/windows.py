@@ -78,6 +78,17 @@ def max_pool(draw, x):
     return call(_max_pool, **_window(draw, x, is_dilated=draw.chance(0.5)))
 
 
+def _pool_from(x, start, reducer, **window):
+    return lax.reduce_window(lax.stop_gradient(x), start, lambda a, b: reducer(a, b), **window)
+
+
+@op("iuf", rounding=Rounding.SUMS, is_continuous=False)
+def pool_from(draw, x):
+    """Its initial value is an input."""
+    start, reducer = draw.array((), x.dtype), draw.choice((lax.add, lax.add, lax.max, lax.min))
+    return call(_pool_from, start, reducer=reducer, **_window(draw, x, draw.chance(0.3)))
+
+
 def _max_pool_gradient(x, **window):
     # The second derivative breaks ties in the order of reduction, which is not defined.
     pooled, pull_back = jax.vjp(partial(_max_pool, **window), lax.stop_gradient(x))

@@ -1,0 +1,50 @@
+"""The last step before XLA compiles a sharded export: guard it for this jaxlib, or refuse it.
+
+`shard` guards a module for the jaxlib that it runs on, and against the faults that are known by
+then. A stored artifact may meet an older jaxlib or a longer list of faults, so it is guarded again.
+"""
+
+from jax.export import Exported
+
+from tenzr_mlir.ir.op_index import OpIndex
+from tenzr_mlir.ir.serialization import into_portable, read_module
+from tenzr_mlir.model.export_metadata import export_signature_of, with_module
+from tenzr_mlir.model.guards import remove_guards
+from tenzr_mlir.model.model import Model
+from tenzr_mlir.model.shardings import PLAN_RECORD
+from tenzr_mlir.passes.guard_xla_faults import guard_xla_faults
+from tenzr_mlir.passes.utils.long_dimensions import check_long_dimensions, may_overflow_offsets
+from tenzr_mlir.passes.utils.one_rule import find_mesh
+from tenzr_mlir.xla.coprime_axes import check_coprime_reshards, may_abort_on
+
+
+def runnable(exported: Exported, is_guarded: bool = False) -> Exported:
+    """Returns the export with the guards that this jaxlib needs, and the same for its VJP.
+
+    Args:
+        exported: Any export.
+        is_guarded: Whether `shard` made it in this process.
+
+    Raises:
+        TenzrError: This jaxlib would abort on the export, or give wrong numbers.
+    """
+    code, devices = exported.mlir_module_serialized, exported.nr_devices
+    is_stored = devices > 1 and not is_guarded and PLAN_RECORD.encode() in code
+    if not is_stored and not may_abort_on(devices):
+        return exported
+    code = _guarded_again(exported) if is_stored else bytes(code)
+    if may_abort_on(devices):
+        check_coprime_reshards(code, export_signature_of(exported), len(exported.platforms))
+    return with_module(exported, code, lambda vjp: runnable(vjp, is_guarded))
+
+
+def _guarded_again(exported: Exported) -> bytes:
+    module, signature = read_module(exported.mlir_module_serialized), export_signature_of(exported)
+    op_index, mesh = OpIndex(module.operation), find_mesh(module.operation, None)
+    remove_guards(op_index)
+    model = Model(module.operation, signature, op_index=op_index)
+    may_overflow = may_overflow_offsets(model, mesh.mesh)
+    guard_xla_faults([model], mesh)
+    if may_overflow:
+        check_long_dimensions(module.operation, signature, mesh.mesh)
+    return into_portable(module)
