@@ -11,8 +11,8 @@ _RESOURCE_SECTION = 5
 _IS_ALIGNED = 0x80  # a flag in a section's id
 
 
-def only_resource(bytecode: bytes, size: int) -> memoryview | None:
-    """Returns the data of the module's one resource, or None unless it has `size` bytes."""
+def only_resource(bytecode: bytes) -> memoryview | None:
+    """Returns the data of the module's one resource, or None if that was elided."""
     reader = io.BytesIO(bytecode)
     reader.seek(_MAGIC_BYTES)
     _read_varint(reader)  # the version
@@ -20,13 +20,13 @@ def only_resource(bytecode: bytes, size: int) -> memoryview | None:
     while section := reader.read(1):
         length = _read_varint(reader)
         alignment = _read_varint(reader) if section[0] & _IS_ALIGNED else 1
-        end = reader.seek(-reader.tell() % alignment + length, io.SEEK_CUR)
-        if section[0] & ~_IS_ALIGNED == _RESOURCE_SECTION:
-            reader.seek(end - length)
-            if length == 0:
-                return None
-            _read_varint(reader)  # the blob's alignment
-            return memoryview(bytecode)[end - size : end] if _read_varint(reader) == size else None
+        reader.seek(-reader.tell() % alignment, io.SEEK_CUR)
+        end = reader.tell() + length
+        if section[0] & ~_IS_ALIGNED == _RESOURCE_SECTION and length:
+            _read_varint(reader)  # the data's alignment
+            size = _read_varint(reader)
+            return memoryview(bytecode)[end - size : end]
+        reader.seek(end)
     return None
 
 

@@ -45,12 +45,13 @@ def is_resource(op: ir.Operation) -> bool:
 
 
 def inline_resource(constant: ir.Operation) -> bool:
-    """Moves a `dense_resource` constant's data into the op. Returns False if it was elided."""
+    """Moves a `dense_resource` constant's data into the op. Returns whether it could."""
     import numpy as np
 
-    if (data := _resource_data(constant)) is None:
+    data, type = _resource_data(constant), ir.RankedTensorType(contents(constant).type)
+    plain = tensor_type(type)
+    if data is None or plain is None or len(data) != count_bytes(plain.shape, plain.itemsize):
         return False
-    type = ir.RankedTensorType(constant.results[0].type)
     with constant.context, ir.Location.unknown():
         if type.element_type == ir.IntegerType.get_signless(1):  # the bindings know its packing
             value = ir.DenseElementsAttr.get(np.frombuffer(data, bool).reshape(type.shape))
@@ -65,11 +66,10 @@ def is_elided(op: ir.Operation) -> bool:
     return is_resource(op) and _resource_data(op) is None
 
 
-def _resource_data(constant: ir.Operation) -> Any:
+def _resource_data(constant: ir.Operation) -> memoryview | None:
     # The bindings cannot read a resource, but a module that uses one is written with its data.
-    type, alone = tensor_type(constant.results[0].type), _module_returning(constant)
-    size = count_bytes(type.shape, type.itemsize) if type else None
-    return None if size is None else only_resource(to_bytecode(alone.operation), size)
+    alone = _module_returning(constant)
+    return only_resource(to_bytecode(alone.operation))
 
 
 def read_values(constant: ir.Operation) -> "NDArray[Any]":

@@ -29,7 +29,16 @@ UNTYPED_ADVICE = (
     "np.savez does not record types such as float8 or int4. Use safetensors, or save the array as "
     "float32 or int8, which are converted back exactly."
 )
-_DAMAGE = (ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error, SafetensorError)
+# zipfile raises RuntimeError for a member that is encrypted, or compressed in an unknown way.
+_DAMAGE = (
+    RuntimeError,
+    ValueError,
+    TypeError,
+    EOFError,
+    zipfile.BadZipFile,
+    zlib.error,
+    SafetensorError,
+)
 
 
 class Stored(NamedTuple):
