@@ -17,7 +17,7 @@ from tenzr_mlir.api.feed import Feed
 from tenzr_mlir.api.program import Program, artifact_of
 from tenzr_mlir.cli.device_fallback import with_devices
 from tenzr_mlir.cli.outputs import refusal
-from tenzr_mlir.model.types import describe_type
+from tenzr_mlir.model.types import describe_type, element_bytes
 from tenzr_mlir.report.terminal import Terminal
 from tenzr_mlir.runtime.comparing import default_tolerance, widened
 from tenzr_mlir.runtime.devices import Cluster
@@ -118,8 +118,14 @@ def _execute(
     """Compiles and runs the program, after `repeat` timed runs, and returns its results."""
     runner = artifact_of(program).runner()
     started = time.perf_counter()
-    step, shardings = runner.compile(feed.shapes)
+    compiled, shardings = runner.compile(feed.shapes)
     compile_time = time.perf_counter() - started
+
+    def step(*inputs: Any) -> Any:
+        # In jax 0.10, a function that was compiled ahead of time refuses every sub-byte array.
+        return runner.run_flat(inputs) if has_packed else compiled(*inputs)
+
+    has_packed = any(element_bytes(arg.dtype, 1) != 1 for arg in program.arguments)
     with runner.settings():
         inputs = [
             _placed(feed.tensor(number, seed), feed.dtypes[number], sharding)

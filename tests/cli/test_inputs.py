@@ -115,6 +115,7 @@ def test_values_that_would_change_are_refused(command, stored, taken, values, me
         ("float32", "float8_e4m3fn", [0.125, -448]),
         (">f4", "float16", [1e-9, 2]),
         ("int8", "int4", [-8, 7]),
+        ("float32", "float4_e2m1fn", [-6, 0.5]),
     ],
 )
 def test_values_that_fit_are_converted(command, stored, taken, values):
