@@ -191,7 +191,7 @@ def _draft(path: PathLike) -> Iterator[tuple[Path, Path]]:
         target = Path(os.path.realpath(path))
         if target.exists() and not target.is_file():
             raise TenzrError(f"{path}: cannot be written: it is not a regular file.")
-        if target.exists() and not os.access(target, os.W_OK):  # a rename would not notice
+        if target.exists() and not target.stat().st_mode & 0o222:  # a rename would not notice
             raise TenzrError(f"{path}: cannot be written: it is read-only.")
         with _temporary_folder(target.parent, ".tenzr-") as folder:
             yield folder / Path(path).name, target

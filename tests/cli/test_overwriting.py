@@ -156,7 +156,6 @@ def test_a_model_is_replaced_only_by_one_that_holds_as_much(command, refused):
     refused("convert t.bc --to shardy -o t.bc", "attributes")
 
 
-@pytest.mark.skipif(os.geteuid() == 0, reason="root may write any file")
 def test_a_read_only_file_stays():
     Path("p.toml").chmod(0o444)
     with pytest.raises(tz.TenzrError, match="read-only"):
