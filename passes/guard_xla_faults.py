@@ -8,8 +8,8 @@ and leaves the others open. Here the first dimension has interior padding:
     %3 = sdy.sharding_constraint %2 <@mesh, [{}, {?}]> {tenzr.guard = "interior_pad"}
 
 Guards are the op's only neighbours, so no sharding can propagate into those dimensions, and any
-other constraint becomes a reshard before or after them. Some faults need a clamp or a barrier too,
-which carry the same marker. The faults are listed in `utils/xla_faults.py`.
+other constraint becomes a reshard before or after them. Other faults need no gather, but a clamp, a
+barrier or a change of type, whose ops carry the same marker. `utils/xla_faults.py` lists them all.
 """
 
 from collections import defaultdict
@@ -39,12 +39,13 @@ _KINDS = frozenset((*(kind for fault in FAULTS for kind in fault.ops), CUSTOM_CA
 
 @dataclass(frozen=True)
 class GuardXlaFaults(Pass):
-    """Keep ops unsplit along the dimensions where XLA's partitioner gets them wrong.
+    """Guard the ops that XLA's partitioner gets wrong when some dimensions are split.
 
     Needs: a declared mesh.
 
-    Leaves: a guard around each such op, in place of earlier guards. Its ops, mostly constraints,
-    are marked `tenzr.guard`. The op's own sharding becomes a constraint after them.
+    Leaves: a guard around each such op, in place of earlier guards. Its ops are marked
+    `tenzr.guard`. If they keep a result unsplit, the op's own sharding becomes a constraint after
+    them.
     """
 
     name = "tenzr-guard-xla-faults"

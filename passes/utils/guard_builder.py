@@ -51,6 +51,11 @@ class Barrier:
 
 
 @dataclass(frozen=True)
+class Copied:
+    """Puts a fully open constraint on the first operand. XLA partitions it as a copy."""
+
+
+@dataclass(frozen=True)
 class IntegerKeys:
     """Makes a maximum or minimum compare integers. `integer_keys.py` says how."""
 
@@ -59,7 +64,7 @@ class IntegerKeys:
 
 @dataclass(frozen=True)
 class Int32Indices:
-    """Converts a scatter's indices to i32. Those that are out of bounds stay so."""
+    """Converts a gather's or scatter's indices to i32. Those that are out of bounds stay so."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +74,7 @@ class IotaByRows:
     rows: int
 
 
-Measure = Unsplit | Clamped | RowMajor | Barrier | IntegerKeys | Int32Indices | IotaByRows
+Measure = Unsplit | Clamped | RowMajor | Barrier | Copied | IntegerKeys | Int32Indices | IotaByRows
 Guard = Callable[[Site, int], Iterable[Measure]]
 """Given an op and the mesh's size, it returns the measures to take. For a safe op, none."""
 
@@ -114,7 +119,8 @@ class GuardBuilder:
         if Barrier(operand) in measures:
             inner = self._constrain(value, dims) if dims else value
             value = self._ops.elementwise("optimization_barrier", inner)
-        return self._constrain(value, dims) if dims else value
+        is_copied = operand == 0 and Copied() in measures
+        return self._constrain(value, dims) if dims or is_copied else value
 
     def _constrain(self, value: SsaValue, unsplit: Set[int]) -> SsaValue:
         dims = range(len(sizes_of(value)))

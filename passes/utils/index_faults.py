@@ -70,14 +70,14 @@ def padded_index(site: Site, devices: int) -> Iterator[Unsplit]:
 
 
 def index_type(site: Site, devices: int) -> Iterator[Int32Indices]:
-    """XLA pads indices that are split unevenly with an i32, whatever their type is.
+    """XLA pads a scatter's uneven indices with an i32, and cannot clamp a gather's narrow ones.
 
-    The gradient of a sort has ui32 indices.
+    The gradient of a sort is a scatter with ui32 indices.
     """
     op = site.node.op
-    indices = op.operands[len(op.results)]
-    fits = all(size is None or size < 2**31 for size in sizes_of(op.operands[0]))
-    if fits and element_type(indices) != ir.IntegerType.get_signless(32, op.context):
+    type = ir.IntegerType(element_type(op.operands[len(op.results)]))
+    is_wrong = type.width < 32 or (op.name == SCATTER and (type.width > 32 or type.is_unsigned))
+    if is_wrong and all(size is None or size < 2**31 for size in sizes_of(op.operands[0])):
         yield Int32Indices()
 
 

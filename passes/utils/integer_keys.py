@@ -7,8 +7,8 @@ and as negative for a minimum, so it always wins. In bf16:
     float              -inf      -1   -0   0       1     inf     NaN
     key of a maximum  -32641  -16257  -1   0   16256   32640   32704
 
-The reduction stays one all-reduce of as many bytes, and XLA fuses the other ops into its
-neighbours. They need no constants, and so no broadcast to a symbolic shape.
+The reduction stays one all-reduce, and XLA fuses the making of keys into it. These ops
+need no constants, and so no broadcast to a symbolic shape.
 """
 
 from tenzr_mlir.ir.bindings import SsaValue, ir

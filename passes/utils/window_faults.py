@@ -9,6 +9,7 @@ from tenzr_mlir.ir.bindings import stablehlo
 from tenzr_mlir.ir.ops import attribute, attribute_value
 from tenzr_mlir.model.call_graph import Site
 from tenzr_mlir.passes.utils.guard_builder import (
+    Copied,
     Guard,
     Unsplit,
 )
@@ -103,6 +104,26 @@ def overlapping(sliding: Sliding, devices: int) -> bool:
 def slides(sliding: Sliding, devices: int) -> bool:
     """XLA goes wrong if a spatial dimension is split and a mesh axis replicates that tensor."""
     return sliding.window != Window()
+
+
+def trimmed_within_shard(site: Site, devices: int) -> Iterator[Copied]:
+    """Dropping the last few elements may leave each shard's shape as it is, as 8 to 7 does on two.
+
+    XLA then uses one instruction for the operand and the result. It caches reshards by instruction,
+    so one of them is gathered with the shape of the other.
+    """
+    changed = [sliding for sliding in slidings(site.node.op) if sliding.window != Window()]
+    if changed and all(_may_keep_shard_size(sliding, devices) for sliding in changed):
+        yield Copied()
+
+
+def _may_keep_shard_size(sliding: Sliding, devices: int) -> bool:
+    if sliding.window._replace(high=0) != Window():
+        return False
+    before, after = sliding.input_size, sliding.output_size
+    if before is None or after is None:
+        return sliding.window.high is None or sliding.window.high < 0
+    return after < before and any(-before // n == -after // n for n in _divisors(devices))
 
 
 def grouped(site: Site, devices: int) -> Iterator[Unsplit]:

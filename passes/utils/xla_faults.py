@@ -144,6 +144,7 @@ FAULTS = (
         can_arise_in=index_faults.has_scatter_and_split_element,
     ),
     Fault("strided_slice", SLICES, "wrong numbers", _BOTH, window_faults.strided_to_one),
+    Fault("trimmed_end", SLICES + PADS, "an error", _BOTH, window_faults.trimmed_within_shard),
     Fault("unusual_reducer", (REDUCE,), "an error", _BOTH, reduction_faults.unusual_reducer),
     Fault("repeated_init", (REDUCE,), "wrong numbers", _BOTH, reduction_faults.repeated_init),
     Fault("init_as_padding", POOLS, "wrong numbers", _BOTH, reduction_faults.init_as_padding),
@@ -151,7 +152,7 @@ FAULTS = (
         "lost_nan", (REDUCE, SCATTER, POOLS[0]), "wrong numbers", _BOTH, reduction_faults.lost_nan
     ),
     Fault("long_iota", (IOTA,), "wrong numbers", _OLD, long_iota),
-    Fault("index_type", (SCATTER,), "an abort", _OLD, index_faults.index_type),
+    Fault("index_type", (*GATHERS, SCATTER), "an abort", _OLD, index_faults.index_type),
     Fault(
         "slice_out_of_bounds", (DYNAMIC_SLICE,), "wrong numbers", _OLD, index_faults.unclamped_slice
     ),

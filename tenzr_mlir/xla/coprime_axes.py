@@ -54,7 +54,7 @@ def check_coprime_reshards(code: bytes, signature: ExportSignature, platforms: i
                     f"XLA would abort on this program: jaxlib {__version__} cannot make some "
                     f"reshards to or from a dimension that is split along {some(mixed)}, whose "
                     "sizes have different prime factors. Put those axes on different dimensions, "
-                    "or merge them into one axis."
+                    "or set XLA_FLAGS=--xla_enable_hlo_sharding_v3=false."
                 ) from error
 
 

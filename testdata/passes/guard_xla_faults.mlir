@@ -31,7 +31,7 @@ func.func @update(%x: tensor<8x4xf32>, %rows: tensor<2x4xf32>, %at: tensor<ui8>)
 
 // Only the first dimension has padding that may be negative.
 // CHECK-LABEL: func.func @dynamic_padding
-// CHECK:         sdy.sharding_constraint %arg0 <@mesh, [{}, {?}]> {tenzr.guard = "cropped_window"}
+// CHECK:         sdy.sharding_constraint %arg0 <@mesh, [{}, {?}]> {tenzr.guard = "cropped_window,trimmed_end"}
 // CHECK-NEXT:    stablehlo.dynamic_pad
 sdy.mesh @mesh = <["x"=2]>
 func.func @dynamic_padding(%x: tensor<?x4xf32>, %v: tensor<f32>, %n: tensor<1xi64>) -> tensor<?x4xf32> {
@@ -40,6 +40,32 @@ func.func @dynamic_padding(%x: tensor<?x4xf32>, %v: tensor<f32>, %n: tensor<1xi6
   %high = stablehlo.concatenate %n, %zero, dim = 0 : (tensor<1xi64>, tensor<1xi64>) -> tensor<2xi64>
   %0 = stablehlo.dynamic_pad %x, %v, %none, %high, %none : (tensor<?x4xf32>, tensor<f32>, tensor<2xi64>, tensor<2xi64>, tensor<2xi64>) -> tensor<?x4xf32>
   return %0 : tensor<?x4xf32>
+}
+
+// -----
+
+// A maximum compares integer keys, so that its all-reduce keeps NaN.
+// CHECK-LABEL: func.func @maximum
+// CHECK:         %[[KEYS:.*]] = stablehlo.select {{.*}} {tenzr.guard = "lost_nan"} : tensor<8xi1>, tensor<8xi16>
+// CHECK:         %[[INIT:.*]] = stablehlo.select {{.*}} {tenzr.guard = "lost_nan"} : tensor<i1>, tensor<i16>
+// CHECK-NEXT:    stablehlo.reduce(%[[KEYS]] init: %[[INIT]]) applies stablehlo.maximum across dimensions = [0] {tenzr.float_type = bf16}
+// CHECK:         %[[FLOAT:.*]] = stablehlo.select {{.*}} {tenzr.guard = "lost_nan"} : tensor<i1>, tensor<bf16>
+// CHECK-NEXT:    return %[[FLOAT]]
+sdy.mesh @mesh = <["x"=2]>
+func.func @maximum(%x: tensor<8xbf16>, %init: tensor<bf16>) -> tensor<bf16> {
+  %0 = stablehlo.reduce(%x init: %init) applies stablehlo.maximum across dimensions = [0] : (tensor<8xbf16>, tensor<bf16>) -> tensor<bf16>
+  return %0 : tensor<bf16>
+}
+
+// -----
+
+// CHECK-LABEL: func.func @sum_from_an_argument
+// CHECK-NEXT:    %[[IN:.*]] = sdy.sharding_constraint %arg0 <@mesh, [{}, {?}]> {tenzr.guard = "repeated_init"}
+// CHECK-NEXT:    stablehlo.reduce(%[[IN]] init: %arg1)
+sdy.mesh @mesh = <["x"=2]>
+func.func @sum_from_an_argument(%x: tensor<8x4xf32>, %init: tensor<f32>) -> tensor<4xf32> {
+  %0 = stablehlo.reduce(%x init: %init) applies stablehlo.add across dimensions = [0] : (tensor<8x4xf32>, tensor<f32>) -> tensor<4xf32>
+  return %0 : tensor<4xf32>
 }
 
 // -----

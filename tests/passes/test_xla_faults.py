@@ -170,6 +170,12 @@ CASES = [
         split_result("slice", 4, "a"),
     ),
     (
+        "trimmed_end",
+        lambda x: (x[:-1], jnp.sort(x)),
+        [normal(8)],
+        tz.Plan({"a": 2}, {"x": ["a"]}, {"**": []}),
+    ),
+    (
         "unusual_reducer",
         lambda x: lax.reduce_xor(x, (0,)),
         [np.arange(3, 11, dtype="int32")],
@@ -236,6 +242,12 @@ CASES = [
         lambda x, at, y: lax.scatter_add(x, at, y[1:], INTO_A_VECTOR),
         [normal(4), np.array([[1], [3], [2**32 - 1]], "uint32"), normal(4, seed=1)],
         tz.Plan({"a": 2}, {"y": ["a"]}, values=[tz.Rule(op="scatter", operand=1, spec=["a"])]),
+    ),
+    (
+        "index_type",
+        lambda x, at: lax.gather(x, at, lax.GatherDimensionNumbers((), (0,), (0,)), (1,)),
+        [normal(8), np.array([[1], [6]], "uint16")],
+        tz.Plan({"a": 2}, {"x": ["a"], "at": []}),
     ),
     (
         "index_type",

@@ -9,6 +9,8 @@ from jax import lax
 from generated.draw import kind_of
 from generated.steps import Rounding, call, op
 
+_INDEX_DTYPES = (*["int32"] * 4, "uint32", "int16", "uint8")
+
 
 def _dynamic_slice(x, starts, sizes, moving):
     return lax.dynamic_slice(x, _starts(starts, moving), sizes, allow_negative_indices=False)
@@ -22,7 +24,10 @@ def _dynamic_update_slice(x, update, starts, moving):
 
 def _starts(starts, moving):
     """XLA partitions constant start indices in another way than computed ones."""
-    return [starts[axis] if at is None else np.int32(at) for axis, at in enumerate(moving)]
+    return [
+        starts[axis] if at is None else np.asarray(at, starts.dtype)
+        for axis, at in enumerate(moving)
+    ]
 
 
 def _window(draw, x):
@@ -30,7 +35,7 @@ def _window(draw, x):
     sizes = tuple(draw.often(size, 1, size) for size in x.shape)
     is_constant = draw.chance(0.4)
     moving = [draw.often(0, 0, n) if is_constant or draw.chance(0.3) else None for n in x.shape]
-    return sizes, draw.integers((x.ndim,), -1, max(x.shape)), moving
+    return sizes, draw.integers((x.ndim,), -1, max(x.shape), draw.choice(_INDEX_DTYPES)), moving
 
 
 @op(weight=3)
@@ -68,7 +73,7 @@ class _Indexing:
         else:
             indices = draw.integers((*batch, len(bounds)), -1, max(bounds))
         order = draw.shuffled(range(len(batch)))
-        self.indices = indices.transpose(*order, len(batch)).copy()
+        self.indices = indices.transpose(*order, len(batch)).astype(draw.choice(_INDEX_DTYPES))
         self.index_batching = tuple(order.index(axis) for axis in range(len(self.batching)))
         rank = len(batch) + len(window)
         self.offsets = tuple(sorted(draw.sample(range(rank), len(window))))
@@ -107,8 +112,7 @@ def scatter(draw, x):
     # Which of two writes to one place wins is not defined.
     at = _Indexing(draw, x, is_unique=function is lax.scatter)
     updates, mode = draw.array(at.shape, x.dtype), draw.choice(("clip", "drop"))
-    indices = at.indices.astype(draw.choice(("int32", "int32", "uint32", "int16")))
-    return call(_scatter, indices, updates, function=function, numbers=at.numbers, mode=mode)
+    return call(_scatter, at.indices, updates, function=function, numbers=at.numbers, mode=mode)
 
 
 @op()
