@@ -111,7 +111,8 @@ class FloatDifference:
         self._excess = (
             np.maximum(gap - _spacing(new, expected.dtype), 0) if allows_rounding else gap
         )
-        self._is_chance = not self._excess.any() and np.count_nonzero(gap) <= _CHANCE_ROUNDINGS
+        if not self._excess.any() and np.count_nonzero(gap) <= _CHANCE_ROUNDINGS:
+            self._counted = []
         self._means = self._mean_errors(self._gap)
         self._noise_means = np.zeros_like(self._means)
         self._noise: Any = None  # the most that each element has moved, for each unit of strength
@@ -130,9 +131,10 @@ class FloatDifference:
 
     def verdict(self) -> Verdict:
         limits = np.maximum(self._tolerance, _NOISE_IN_MEAN * self._noise_means)
-        measures = [*zip(self._means.flat, limits.flat, strict=True)] if not self._is_chance else []
-        if failed := [(error, limit) for error, limit in measures if error > limit]:
-            return Verdict(*map(float, failed[0]), self._problem())
+        means = list(zip(self._means.ravel().tolist(), limits.ravel().tolist(), strict=True))
+        for error, limit in means:
+            if error > limit:
+                return Verdict(error, limit, self._problem())
         excess = self._excess
         if self._noise is not None:
             noise = np.maximum(self._noise, self._typical(self._noise))
@@ -142,7 +144,8 @@ class FloatDifference:
         is_off = excess > self._tolerance * self._outlier * self._scale
         if is_off.any():
             return Verdict(self.worst_error(is_off), self._tolerance, self._problem())
-        return Verdict(*map(float, max(measures, default=(0, self._tolerance))), None)
+        error, limit = max(means, default=(0.0, self._tolerance))
+        return Verdict(error, limit, None)
 
     def worst_error(self, where: Any = True) -> float:
         """Returns the largest error of a single element."""
@@ -156,7 +159,7 @@ class FloatDifference:
         """Returns a row for each group of elements: the mean size of the errors, and their lean."""
         size = np.minimum(_ratio(np.abs(gap), self._scale), 1)  # so that no outlier decides them
         lean = size * (np.sign(gap) * self._direction).real
-        sums = [[a[counted].sum() for a in (size, lean, self._share)] for counted in self._counted]
+        sums = [[(a * where).sum() for a in (size, lean, self._share)] for where in self._counted]
         table = np.abs(np.array(sums, np.float64).reshape(-1, 3))
         return table[:, :2] / np.maximum(table[:, 2:], 1)
 
@@ -185,7 +188,7 @@ class IntegerDifference:
     def observe(self, result: Any, probe: Probe) -> None:
         """Takes in the values that a probe shows in this result."""
         self._values.append(result[self._differs].astype(np.int64))
-        moved = np.count_nonzero(result != self._expected)
+        moved = int(np.count_nonzero(result != self._expected))
         self._most_moved = max(self._most_moved, moved / probe.strength, min(moved, 1))
 
     def verdict(self) -> Verdict:
@@ -201,11 +204,6 @@ class IntegerDifference:
         wrong, size = actual.size, max(self._expected.size, 1)
         problem = "1 element differs" if wrong == 1 else f"{wrong} elements differ"
         return Verdict(wrong / size, allowed / size, problem if wrong > allowed else None)
-
-
-def widened(array: Any) -> Any:
-    """Returns the array in double precision, with at least one dimension."""
-    return np.atleast_1d(array).astype(np.complex128 if np.iscomplexobj(array) else np.float64)
 
 
 def _typical(sizes: Any, known: Any) -> Any:

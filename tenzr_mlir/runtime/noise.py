@@ -16,7 +16,7 @@ from tenzr_mlir.runtime.inputs import is_inexact
 
 # Each strength is run twice, in opposite directions, since a near tie flips in one of the two. The
 # strong probes reach the ties that the others only flip by luck.
-_STRENGTHS = (1, 1, 2, 4, 1, 4, 2, 4, 1, 4, 2, 4)
+_STRENGTHS = (1, 4, 4, 2, 1, 4, 2, 1, 4, 2, 1, 4)
 # A long sum is off by many units in its last place. Matmuls of narrower floats add up in 32 bits.
 _SUM_UNITS = 32
 
