@@ -23,12 +23,27 @@ def contraction_proposals(
     if kind == CONVOLUTION and (alone := _groups_alone(rule, tensors, batch)) is not None:
         return alone
     proposals = sorted(with_result, key=lambda proposal: proposal[0] not in batch)
-    proposals += [*_agreed(lhs, rhs), *_agreed(rhs, lhs), *result.items()]
+    proposals += [*_agreed(lhs, rhs), *_agreed(rhs, lhs), *_rest_of_result(rule, tensors)]
     return proposals + _one_sided_contraction(rule, [lhs, rhs], proposals, mesh_axes)
 
 
 def _agreed(first: Projection, second: Projection) -> list[Proposal]:
     return [(f, a) for f, a in first.items() if num_shards(a) == num_shards(second.get(f, ()))]
+
+
+def _rest_of_result(rule: ShardingRule, tensors: list[Projection]) -> list[Proposal]:
+    """Proposes the result's axes, but not for a factor that has contracted axes beside others.
+
+    In [y, -]^T @ [y, -] -> [-, xy], XLA all-reduces the whole result along y, and then slices it.
+    It splits such a factor only if an operand does.
+    """
+    lhs, rhs, result = tensors
+    contracted = {a for f, axes in _agreed(lhs, rhs) if f in rule.reduction for a in axes}
+    return [
+        (factor, axes)
+        for factor, axes in result.items()
+        if factor in lhs or factor in rhs or contracted.isdisjoint(axes)
+    ]
 
 
 def _groups_alone(

@@ -5,6 +5,7 @@ The result is then resharded from the sharding that it was made in to the one th
 
 When that reshard is a local slice, each device throws most of the all-reduce's result away. An
 accelerator's compiler replaces the pair by a reduce-scatter, so the all-reduce records the slice.
+XLA for GPUs does so only for a *plain scatter*. See `is_plain_scatter`.
 """
 
 from collections.abc import Iterable, Set
@@ -15,7 +16,13 @@ from tenzr_mlir.factors.op_strategy import OpStrategy
 from tenzr_mlir.opgraph.graph import Op
 from tenzr_mlir.opgraph.op_rules import DOTS
 from tenzr_mlir.sharding import SubAxis
-from tenzr_mlir.spmd.collective import ALL_GATHER, ALL_REDUCE, CollectiveOp, collective_over
+from tenzr_mlir.spmd.collective import (
+    ALL_GATHER,
+    ALL_REDUCE,
+    PERMUTE,
+    CollectiveOp,
+    collective_over,
+)
 from tenzr_mlir.spmd.reshard import is_local_slice, reshard
 
 
@@ -44,6 +51,7 @@ def result_collectives(
     stored: Sharding,
     sliced_by_users: Set[SubAxis] = frozenset(),
     mesh_axes: Axes = (),
+    plain_scatters_only: bool = False,
 ) -> list[CollectiveOp]:
     """Returns the collectives that take one result from how it is made to how it is stored.
 
@@ -55,6 +63,7 @@ def result_collectives(
         stored: The sharding that the result is stored in.
         sliced_by_users: If it is stored as it is made, the axes along which all its users slice it.
         mesh_axes: The axes of the mesh, as `reshard` takes them.
+        plain_scatters_only: Whether any other slice leaves the all-reduce as it is.
     """
     made = strategy.results[position]
     moves, local = reshard(shape, made, stored, mesh_axes), local_shape(shape, made)
@@ -66,9 +75,18 @@ def result_collectives(
         return [collective_over(ALL_GATHER, axes, (num_shards(axes), *local)), *moves]
     if combiner is Combiner.SCATTER_FIRST and (first := scatter_axes(strategy, stored)):
         rest = without_axes(strategy.partial, first)
+        if not rest and _has_replicas_to_spare(mesh_axes, stored, first):
+            shard = local_shape(shape, stored)
+            spare = tuple(axis for axis in mesh_axes if axis not in all_axes(made))
+            return [*all_reduces([first], shard), collective_over(PERMUTE, spare, shard)]
         scatter = all_reduces([first], local, set(first))
         return [*scatter, *all_reduces(rest, local_shape(shape, stored)), *moves]
-    sliced = sliced_by_users if made == stored else _sliced_first(made, stored, moves)
+    if made == stored:
+        sliced = sliced_by_users
+    elif plain_scatters_only and not is_plain_scatter(made, stored, partial[0]):
+        sliced = frozenset()
+    else:
+        sliced = _sliced_first(made, stored, moves)
     return [*all_reduces(partial, local, sliced), *moves]
 
 
@@ -102,11 +120,31 @@ def scatter_axes(strategy: OpStrategy, stored: Sharding) -> Axes:
     return new if not old and set(new) <= set(strategy.partial_axes) else ()
 
 
+def _has_replicas_to_spare(mesh_axes: Axes, stored: Sharding, group: Axes) -> bool:
+    """Returns whether a dot's result has enough replicas to make up the all-reduce's group.
+
+    XLA then makes no reduce-scatter. It splits the dot along the replicas' axes, all-reduces each
+    shard, and permutes the shards into place: `GetDotGroupPartitionContractingOutputShardings`.
+    """
+    replicas = num_shards(axis for axis in mesh_axes if axis not in all_axes(stored))
+    return replicas % num_shards(group) == 0
+
+
 def slicing_axes(source: Sharding, target: Sharding) -> frozenset[SubAxis]:
     """Returns the axes that a local slice adds. There are none if the reshard is not a slice."""
     if not is_local_slice(source, target):
         return frozenset()
     return frozenset(all_axes(target)).difference(all_axes(source))
+
+
+def is_plain_scatter(made: Sharding, sliced: Sharding, group: Axes) -> bool:
+    """Returns whether one dimension gains just the all-reduce's axes, in their order.
+
+    A sum over x and y that is stored as [xy, -] is one. As [yx, -], [x, y] or [x, -] it is not.
+    This mirrors `MatchReduceScatter`, as the GPU compiler's `ReduceScatterCreator` calls it.
+    """
+    gained = without_axes(sliced, all_axes(made))
+    return gained == (group,)
 
 
 def _sliced_first(made: Sharding, stored: Sharding, moves: Iterable[CollectiveOp]) -> Set[SubAxis]:
