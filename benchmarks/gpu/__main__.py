@@ -1,6 +1,5 @@
 import statistics
 import sys
-import time
 
 import jax
 from reporting import header, row
@@ -24,18 +23,22 @@ def percent(error):
 
 def measure(name, model):
     exported, sizes = model.export(), dict(model.mesh.shape)
-    counted = stock.count(stock.compile_for_h100s(exported, sizes), model.mesh.size)
-    start = time.perf_counter()
-    compiled = errors(tz.explain(exported, compiled=True, hardware="h100"), counted)
-    seconds = time.perf_counter() - start
-    estimated = errors(tz.explain(exported, hardware="h100"), counted)
+    counted = stock.count(stock.compile_for_h100s(exported, sizes, stock.OPTIONS), model.mesh.size)
+    program = tz.shard(exported, tz.Plan(sizes, compiler_options=stock.OPTIONS))
+    compiled = errors(tz.explain(program, compiled=True, hardware="h100"), counted)
+    estimate = tz.explain(program, hardware="h100")
+    estimated = errors(estimate, counted)
+    # If the margin covers the error, a limit just below the real peak is seen to be in doubt.
+    just_short = tz.explain(program, hardware="h100", memory_limit=counted.peak - 1)
+    is_covered = any(each.kind.endswith("memory-limit") for each in just_short.findings)
     row(
         name,
         f"{counted.peak / GIB:.1f} GiB",
         f"{counted.wire_bytes / GIB:.2f} GiB",
         " / ".join(map(percent, compiled)),
         *map(percent, estimated),
-        f"{seconds:.0f} s",
+        f"{(counted.peak - estimate.memory.peak) / estimate.memory.temporaries:+.0%}",
+        "yes" if is_covered else "NO",
     )
     return [abs(each) for each in estimated]
 
@@ -45,7 +48,7 @@ def main(words):
     chosen = {name: each for name, each in CASES.items() if all(word in name for word in words)}
     header(
         *("Step", "Peak", "Wire bytes", "Compiled: peak / wire / flops"),
-        *("Estimate: peak", "Wire", "Flops", "Compile"),
+        *("Estimate: peak", "Wire", "Flops", "Missed / temporaries", "Within the margin"),
     )
     peaks, wires, _ = zip(*(measure(*each) for each in chosen.items()), strict=True)
     for label, found in (("peak", peaks), ("wire bytes", wires)):

@@ -3,6 +3,7 @@
 PYTHONPATH=benchmarks python -m gpu.planned [--arguments-only] [WORD ...]
 """
 
+import math
 import statistics
 import sys
 import time
@@ -45,14 +46,11 @@ CASES = {
 LIMIT = tz.Hardware.preset("h100").memory
 
 
-def seconds_of(program, sizes):
-    compiled = stock.compile_for_h100s(program, sizes, replay.FLAGS)
-    return replay.seconds(compiled, tz.Mesh([*sizes.values()], [*sizes]).size)
-
-
-def fits(program, sizes):
-    """The limit holds under default flags."""
-    return stock.peak(stock.compile_for_h100s(program, sizes)) <= LIMIT
+def seconds_of(program, sizes, options):
+    """Returns the time of one compile's schedule, or infinity if that compile does not fit."""
+    compiled = stock.compile_for_h100s(program, sizes, options)
+    fits = stock.peak(compiled) <= LIMIT
+    return replay.seconds(compiled, math.prod(sizes.values())) if fits else math.inf
 
 
 def best_recipe(model, devices, arguments_only):
@@ -61,8 +59,7 @@ def best_recipe(model, devices, arguments_only):
         name: (replace(each, constrained=not arguments_only).export(), dict(each.mesh.shape))
         for name, each in model.recipes(devices)
     }
-    timed = sorted((seconds_of(*recipe), name) for name, recipe in recipes.items())
-    return next((seconds, name) for seconds, name in timed if fits(*recipes[name]))
+    return min((seconds_of(*recipe, stock.OPTIONS), name) for name, recipe in recipes.items())
 
 
 def lines_of(plan):
@@ -77,8 +74,8 @@ def compare(name, model, devices, arguments_only):
     plan = tz.autoshard(source, devices, hardware="h100", arguments_only=arguments_only)
     planning = time.perf_counter() - start
     sharded = tz.shard(source, plan), dict(zip(plan.mesh.axis_names, plan.mesh.shape, strict=True))
-    seconds = seconds_of(*sharded)
-    if not fits(*sharded):
+    seconds = seconds_of(*sharded, plan.compiler_options)
+    if seconds == math.inf:
         raise SystemExit(f"{name}: the plan is over the memory limit.")
     times = (f"{each * 1e3:,.2f}" for each in (best, seconds))
     mesh = "x".join(map(str, plan.mesh.shape))

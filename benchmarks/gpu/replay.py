@@ -13,7 +13,6 @@ from gpu import stock
 
 FLOPS, HBM, LAUNCH = 700e12, 2.6e12, 2e-6
 NVLINK, NIC, LATENCY, NETWORK_LATENCY = 370e9, 45e9, 1e-5, 4e-5
-FLAGS = {"xla_gpu_enable_latency_hiding_scheduler": True, "xla_gpu_enable_triton_gemm": False}
 _FREE = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier")
 
 

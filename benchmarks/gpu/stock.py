@@ -26,6 +26,8 @@ gpu_device_info {
   block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
 }"""
 GPUS_PER_NODE = 8
+OPTIONS = {"xla_gpu_enable_latency_hiding_scheduler": True, "xla_gpu_enable_triton_gemm": False}
+"""What recipes are compiled with, as the planner's plans are."""
 _TARGET = "call_target_name"
 
 
@@ -41,7 +43,7 @@ def compile_for_h100s(program, sizes, flags=None):
     """Compiles a sharded Program or Exported, for a mesh given by its sizes by axis name."""
     shape = tuple(sizes.values())
     nodes = math.ceil(math.prod(shape) / GPUS_PER_NODE)
-    topology = f"1x{nodes}x{GPUS_PER_NODE}"
+    topology = f"{nodes}x1x{GPUS_PER_NODE}"  # each node is an NVLink partition of its own
     devices = get_topology_desc(platform="cuda", target_config=_H100, topology=topology).devices
     grid = np.array(devices[: math.prod(shape)]).reshape(shape)
     mesh = jax.sharding.Mesh(grid, tuple(sizes), (jax.sharding.AxisType.Auto,) * len(shape))

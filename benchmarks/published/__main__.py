@@ -4,6 +4,7 @@ import statistics
 import sys
 from pathlib import Path
 
+from gpu.stock import OPTIONS
 from reporting import header, row
 
 import tenzr_mlir as tz
@@ -11,7 +12,10 @@ from published.transformer import Run
 
 
 def predict(published):
-    report = tz.explain(Run(published).export(), hardware=published["preset"])
+    run = Run(published)
+    # The GPU runs overlapped their collectives, and multiplied with cuBLAS.
+    as_run = tz.shard(run.export(), tz.Plan(run.mesh, compiler_options=OPTIONS))
+    report = tz.explain(as_run, hardware=published["preset"])
     measured = float(published["step_time_s"])
     error = report.step_seconds / measured - 1
     row(

@@ -24,6 +24,7 @@ from tenzr_mlir.cost.counted import CountedCollective
 from tenzr_mlir.cost.machine import Machine
 from tenzr_mlir.cost.time import step_time
 from tenzr_mlir.factors.axes import Sharding, replicated, to_spec
+from tenzr_mlir.model.compiler_options import describe_options
 from tenzr_mlir.model.tensors import Slot, closed_spec
 from tenzr_mlir.model.types import tensor_bytes
 from tenzr_mlir.opgraph.graph import Value
@@ -45,7 +46,8 @@ def build_explanation(
 
     The estimate is needed in either case, because scopes, source lines and rules come from it.
     """
-    prepared, graph, costs, (memory, _, by_scope, host), _ = estimated
+    prepared, graph, costs, footprint, _ = estimated
+    memory, host = footprint.memory, footprint.host
     kernels = tuple(kernel_calls(graph, costs, compiled))
     mesh, signature = prepared.mesh, prepared.signature
     schedule = compiled and compiled.schedule
@@ -76,7 +78,7 @@ def build_explanation(
         hardware=machine.hardware,
         memory_limit=memory_limit,
         memory=memory,
-        memory_by_scope=tuple(ScopeMemory(*each) for each in by_scope.most_common()),
+        memory_by_scope=tuple(ScopeMemory(*each) for each in footprint.by_scope.most_common()),
         replicated_share=replicated_share(weights),
         collectives=collectives,
         wire_bytes=sum(each.wire_bytes for each in collectives),
@@ -96,11 +98,15 @@ def build_explanation(
         share_of_peak_flops=machine.chip and costs.flops / machine.chip.flops / (time.total or 1),
         host=on_host if host.peak or costs.host_bytes else None,
         values=value_layouts(graph, mesh),
+        compiler_options=describe_options(prepared.compiler_options),
     )
     sites, rematerialized = prepared.sites.values(), compiled.rematerialized if compiled else 0
     positions = (signature.arguments[each.index].position for each in weights)
     views = weight_views(graph, {graph.arguments[n] for n in positions if n is not None})
-    evidence = Evidence(explanation, mesh, graph, costs, provenance, sites, rematerialized, views)
+    margin = (compiled or footprint).margin
+    evidence = Evidence(
+        explanation, mesh, graph, costs, provenance, sites, rematerialized, views, margin
+    )
     return replace(explanation, findings=find_problems(evidence))
 
 

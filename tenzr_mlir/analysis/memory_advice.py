@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from tenzr_mlir.analysis.schema import Explanation, FinalSharding
 from tenzr_mlir.cost.chips import DEVICE_MEMORY
 from tenzr_mlir.cost.hardware import PRESETS, preset_of
+from tenzr_mlir.cost.memory import with_margin
 from tenzr_mlir.model.scopes import Stage
 from tenzr_mlir.model.types import describe_bytes
 from tenzr_mlir.opgraph.graph import OpGraph
@@ -37,14 +38,14 @@ def memory_contents(report: Explanation) -> Iterator[str]:
             yield f"{describe_bytes(size)} of {name}{members}"
 
 
-def ways_to_fit(report: Explanation, graph: OpGraph, limit: int) -> Iterator[str]:
+def ways_to_fit(report: Explanation, graph: OpGraph, limit: int, margin: int) -> Iterator[str]:
     """Yields a sentence for each change outside the plan that would bring the peak nearer."""
-    memory = report.memory
+    memory = with_margin(report.memory, margin)
     notable = min(memory.peak * _NOTABLE, memory.peak - limit)
-    if fraction := _fraction_needed(report, limit):
+    if fraction := _fraction_needed(report, memory.peak, limit):
         allowed = int(DEVICE_MEMORY[report.hardware.name] * fraction)
         yield (
-            f"Let JAX use more of each GPU: run with XLA_PYTHON_CLIENT_MEM_FRACTION={fraction}, "
+            f"Let JAX use more of each GPU: run with XLA_CLIENT_MEM_FRACTION={fraction}, "
             f"and give --memory-limit {allowed // 10**6}MB."
         )
     if (freed := _donatable_bytes(report)) >= notable:
@@ -53,7 +54,7 @@ def ways_to_fit(report: Explanation, graph: OpGraph, limit: int) -> Iterator[str
             f"up to {describe_bytes(freed)}."
         )
     resident = _least_resident_bytes(report)
-    if resident <= limit and memory.temporaries >= notable:
+    if resident <= limit and report.memory.temporaries >= notable:
         stages = {op.site.stack.stage for op in graph.ops if op.site}
         if Stage.BACKWARD in stages and Stage.RECOMPUTED not in stages:
             yield "Export with jax.checkpoint around each layer, to keep fewer activations."
@@ -68,12 +69,12 @@ def _largest(sizes: Counter[str], preface: str) -> str:
     return f" ({preface}{', '.join(named)})" if named else ""
 
 
-def _fraction_needed(report: Explanation, limit: int) -> float | None:
+def _fraction_needed(report: Explanation, peak: int, limit: int) -> float | None:
     """Returns the share of a GPU that the peak needs, if JAX's default is all that forbids it."""
     preset = preset_of(report.hardware)
     if preset not in DEVICE_MEMORY or limit != PRESETS[preset].memory:
         return None
-    fraction = math.ceil(100 * report.memory.peak / DEVICE_MEMORY[preset] + 0.01) / 100
+    fraction = math.ceil(100 * peak / DEVICE_MEMORY[preset] + 0.01) / 100
     return fraction if fraction <= _LARGEST_FRACTION else None
 
 

@@ -180,9 +180,9 @@ class Finding:
     """Something that is wrong with a sharding.
 
     Attributes:
-        kind: over-memory-limit, rematerialized, replicated-tensor, repeated-work, unused-axis,
-            conflicting-rules, unpartitioned-op, gather-in-loop, unknown-kernel or
-            unknown-trip-count.
+        kind: over-memory-limit, near-memory-limit, rematerialized, replicated-tensor,
+            repeated-work, unused-axis, conflicting-rules, unpartitioned-op, gather-in-loop,
+            unknown-kernel, unknown-trip-count or unmodelled-option.
         impact: The share of the step's time or of its peak memory that is at stake. For a peak
             that is over its limit, it is more than 1.
         message: What is wrong, for people.
@@ -229,3 +229,4 @@ class Explanation:
     time_by_scope: tuple[ScopeTime, ...] = ()
     share_of_peak_flops: float | None = None
     values: tuple[ValueLayout, ...] | None = None
+    compiler_options: tuple[str, ...] = ()

@@ -22,10 +22,12 @@ from tenzr_mlir.planner.mesh_planner import MeshPlanner
 from tenzr_mlir.planner.microbatch_counts import MicrobatchCounts
 from tenzr_mlir.planner.scoreboard import Scoreboard
 from tenzr_mlir.planner.selection import Selection
+from tenzr_mlir.planner.shortlist import memory_needed
 from tenzr_mlir.sharding.mesh import describe_mesh
 from tenzr_mlir.support.errors import TenzrError, located, quote, some, warn
 from tenzr_mlir.support.gc_pause import collector_paused
 from tenzr_mlir.support.units import memory_limit_of
+from tenzr_mlir.xla.planned_options import planned_options
 from tenzr_mlir.xla.platforms import (
     Compiler,
     backend_to_plan,
@@ -71,7 +73,7 @@ def autoshard(
             plans that were scored.
         compiler: Who counts the peak: XLA's "gpu" or "cpu" compiler, or with "none" the estimate.
             By default it is the GPU's for an NVIDIA preset if that is installed, the estimate for
-            any other preset, and the CPU's without a preset.
+            any other preset, and the CPU's without a preset. The estimate keeps a margin.
         arguments_only: Find a plan with no value rules, whose specs `jax.jit` can take as they are.
         args_from: The plan of a program with the same weights. Its argument rules are pinned, less
             those that do not apply here.
@@ -81,7 +83,8 @@ def autoshard(
             inferred.
 
     Returns:
-        A plan of ordinary rules. Its comment gives its step time, and whatever was guessed.
+        A plan of ordinary rules, with the compiler options under which its figures hold. Its
+        comment gives its step time, and whatever was guessed.
 
     Raises:
         TenzrError: No plan was found within the memory limit, the pinned plan does not fit the
@@ -100,7 +103,9 @@ def autoshard(
             "just its argument rules, give it as --args-from."
         )
     starts = starting_plans(mesh, pins.plan, machine, artifact.signature.mesh)
-    starts = with_whole_kernels(list(map(pins.with_count, starts)), module.operation)
+    options = {**planned_options(machine, backend), **pins.compiler_options}
+    starts = [revised(pins.with_count(start), compiler_options=options) for start in starts]
+    starts = with_whole_kernels(starts, module.operation)
     check_axes(machine, starts[0].mesh.axis_names)
     limit = memory_limit_of(memory_limit, default=machine.memory)
     # Without a limit, a plan for some size of a symbol is a fair one for other sizes too.
@@ -110,11 +115,19 @@ def autoshard(
     branch = branch_for(artifact.platforms, platform_of(machine))
     specialization = Specialization(artifact.export_signature, {**(dims or {}), **guessed}, branch)
     scorer = PlanScorer(artifact, specialization, machine, backend)
+    model = compiler_model(machine, backend, options)
+    unmodelled = [] if backend else model.unmodelled(options)
+    if limit is not None and unmodelled:
+        raise TenzrError(
+            f"The estimate does not know how {some(unmodelled)} changes the peak, so it cannot "
+            "tell which plans fit. Have a compiler count the peak, leave the option out, or give "
+            'the memory limit "none".'
+        )
     if limit is not None:
         say(f"The peak must be within {describe_bytes(limit)}, by {scorer.method}.")
 
     with collector_paused():
-        model, planners = compiler_model(machine, backend), []
+        planners = []
         for start, pinned_module in _applicable(artifact, starts, say):
             with located(artifact.name):
                 planners.append(MeshPlanner(pinned_module, specialization, start, machine, model))
@@ -124,13 +137,13 @@ def autoshard(
         selection = Selection(planners, board := Scoreboard(scorer, limit, counts, say))
         found = selection.without_constraints() if arguments_only else selection.with_constraints()
         chosen, footprint = found.chosen, found.footprint
-        if footprint and limit is not None and footprint.memory.peak > limit:
+        if footprint and limit is not None and memory_needed(footprint).peak > limit:
             obstacle = counts.obstacle if counts else None
             raise scorer.refusal(chosen.plan, footprint, limit, chosen.planner.pinned, obstacle)
         bare = revised(chosen.plan, values=(), microbatches=None)
         alone = None if bare == chosen.plan else board.estimate(bare)
 
-    say(comparison(found))
+    say(comparison(found, limit))
     if idle := describe_idle_axes(chosen):
         say(idle)
     caveats = [*pins.caveats(), *_caveats_on_symbols(guessed), *chosen.planner.caveats()]

@@ -80,6 +80,7 @@ class Report(Explanation):
         share_of_peak_flops: On a preset, the flops over those that the step's time would allow.
         values: The shardings of the values inside, after propagation. A stored report may lack
             them, and they are then None.
+        compiler_options: The plan's options for XLA, under which the figures hold, as "name=value".
     """
 
     @classmethod
@@ -203,7 +204,8 @@ def explain(
         machine = Machine(given, prepared.mesh)
         limit = memory_limit_of(memory_limit, default=given.memory)
         with located(artifact.name):
-            estimated = estimate_module(prepared, compiler_model(given, backend))
+            model = compiler_model(given, backend, prepared.compiler_options)
+            estimated = estimate_module(prepared, model)
             output = backend.compile(prepared) if backend else None
             found = build_explanation(estimated, name, artifact.resolution, machine, limit, output)
         if output and hlo is not None:

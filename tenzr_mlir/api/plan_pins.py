@@ -6,6 +6,7 @@ from functools import cached_property
 
 from tenzr_mlir.api.artifact import Artifact
 from tenzr_mlir.ir.bindings import ir
+from tenzr_mlir.model.compiler_options import CompilerOptions, recorded_options
 from tenzr_mlir.model.signature import read_signature
 from tenzr_mlir.passes.microbatching.batch_arguments import BatchArguments, infer_batch_arguments
 from tenzr_mlir.plan.microbatches import Microbatches, batch_slots, recorded_microbatches
@@ -51,6 +52,14 @@ class Pins:
             Microbatches(1 if microbatches is None else microbatches, "**")
         if batch_args is not None:  # a slip in it must show even if no microbatches are needed
             self._named_batch(batch_args)
+
+    @property
+    def compiler_options(self) -> CompilerOptions:
+        """The pinned plan's options, and those of the model that it keeps."""
+        if self.plan is None:
+            return {}
+        kept = recorded_options(self._module) if self.plan.existing == "keep" else {}
+        return {**kept, **self.plan.compiler_options}
 
     def with_count(self, start: Plan) -> Plan:
         """Adds the table for a count that was asked for."""

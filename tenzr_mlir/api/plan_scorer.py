@@ -17,7 +17,7 @@ from tenzr_mlir.opgraph.prepare import PreparedModule, prepare_module
 from tenzr_mlir.opgraph.specialize import Specialization
 from tenzr_mlir.plan.plan import Plan
 from tenzr_mlir.planner.pinned_module import ASSUMED_TRIP_COUNT
-from tenzr_mlir.planner.shortlist import Footprint, Score
+from tenzr_mlir.planner.shortlist import Footprint, Score, memory_needed
 from tenzr_mlir.support.errors import TenzrError, located
 from tenzr_mlir.xla.backend import Backend, CompiledModule
 from tenzr_mlir.xla.gpu import INSTALL_COMMAND, has_cuda_plugin
@@ -45,6 +45,10 @@ class PlanScorer:
             return f"the estimate ({INSTALL_COMMAND} adds XLA's GPU compiler)"
         return "the estimate"
 
+    def describe_margin(self, footprint: Footprint) -> str:
+        cause = "cuDNN's workspace" if self.compiles else "the estimate's error"
+        return f"a margin of {describe_bytes(footprint.margin)} for {cause}"
+
     def count(self, plan: Plan) -> Footprint:
         """Returns the memory that `explain` would report for the plan."""
         if (backend := self.backend) is None:
@@ -55,9 +59,8 @@ class PlanScorer:
             with located(self.artifact.name):
                 compiled = backend.compile(prepared)
                 if compiled.host is None and b"pinned_host" in self.artifact.code:
-                    return compiled.apart_from(
-                        estimate_module(prepared, backend.model).footprint.host
-                    )
+                    model = compiler_model(self.hardware, backend, prepared.compiler_options)
+                    return compiled.apart_from(estimate_module(prepared, model).footprint.host)
                 return compiled
 
         platform = platform_of(self.hardware)
@@ -66,7 +69,7 @@ class PlanScorer:
     def estimate(self, plan: Plan) -> Score:
         """Returns what `explain` would estimate for the plan."""
         prepared = self._prepare(plan, self.specialization)
-        model = compiler_model(self.hardware, None)
+        model = compiler_model(self.hardware, None, prepared.compiler_options)
         estimated = estimate_module(prepared, model, ASSUMED_TRIP_COUNT)
         time = step_time(Machine(self.hardware, plan.mesh), estimated.graph, estimated.costs)
         return Score(time.total, estimated.footprint)
@@ -78,21 +81,23 @@ class PlanScorer:
 
         `obstacle` says why the step cannot run in microbatches, if that was tried.
         """
-        prepared, peak = self._prepare(smallest, self.specialization), footprint.memory.peak
-        estimated = estimate_module(prepared, compiler_model(self.hardware, self.backend))
+        prepared, peak = self._prepare(smallest, self.specialization), memory_needed(footprint).peak
+        model = compiler_model(self.hardware, self.backend, prepared.compiler_options)
+        estimated = estimate_module(prepared, model)
         compiled = footprint if isinstance(footprint, CompiledModule) else None
         machine = Machine(self.hardware, prepared.mesh)
         report = build_explanation(estimated, "", None, machine, limit, compiled)
         advice = [
-            *self._pinned_advice(report, limit, pinned),
-            *ways_to_fit(report, estimated.graph, limit),
+            *self._pinned_advice(report, peak - limit, pinned),
+            *ways_to_fit(report, estimated.graph, limit, footprint.margin),
         ]
         if not any(each.startswith("Use more devices") for each in advice):
             advice.append("Use more devices.")
+        margin = f" That includes {self.describe_margin(footprint)}." * bool(footprint.margin)
         lines = (
             f"No plan was found within the memory limit of {describe_bytes(limit)} ({limit:,} "
             f"bytes). The least that one needs is {describe_bytes(peak)} "
-            f"({peak:,} bytes), as counted by {self.method}.",
+            f"({peak:,} bytes), as counted by {self.method}.{margin}",
             "With that plan, each device holds:",
             *(f"  {line}" for line in memory_contents(report)),
             "What would help:",
@@ -101,14 +106,14 @@ class PlanScorer:
         )
         return TenzrError("\n  ".join(lines))
 
-    def _pinned_advice(self, report: Explanation, limit: int, pinned: Plan) -> Iterator[str]:
+    def _pinned_advice(self, report: Explanation, excess: int, pinned: Plan) -> Iterator[str]:
         slots = apply_to_copy(self.artifact, pinned)[1].arguments
         wasted = sum(
             each.bytes_per_device - each.nbytes // pinned.mesh.size
             for each, slot in zip(report.arguments, slots, strict=True)
             if each.used and slot.rule is not None
         )
-        if wasted >= (report.memory.peak - limit) / 10:
+        if wasted >= excess / 10:
             yield (
                 f"Pin fewer arguments. The pinned ones take {describe_bytes(wasted)} more than if "
                 "they were split over all devices."

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from tenzr_mlir.api.plan_scorer import PlanScorer
-from tenzr_mlir.cost.hardware import platform_of
 from tenzr_mlir.model.types import describe_bytes
 from tenzr_mlir.planner.scoreboard import Selected
 from tenzr_mlir.planner.shortlist import REVIEWABLE_LINES, Candidate, Score
@@ -13,15 +12,14 @@ from tenzr_mlir.sharding.mesh import describe_mesh
 from tenzr_mlir.support.errors import quote
 from tenzr_mlir.xla.backend import CompiledModule
 
-_ASSUMED_FLAGS = "--xla_gpu_enable_latency_hiding_scheduler=true --xla_gpu_enable_triton_gemm=false"
 
-
-def comparison(found: Selected) -> str:
+def comparison(found: Selected, limit: int | None) -> str:
     """Returns the plans side by side, with their figures by the estimate."""
 
     def verdict(each: Candidate) -> str:
-        if each.plan in found.over_limit:
-            return "over the memory limit"
+        if limit is not None and each.plan in found.over_limit:
+            is_near = each.peak <= limit and each.plan not in found.counted_over
+            return "too near the memory limit" if is_near else "over the memory limit"
         if each.plan == found.chosen.plan:
             return "chosen"
         is_long = each.lines > REVIEWABLE_LINES and not each.is_simple
@@ -55,11 +53,11 @@ def comment_lines(
     recipe = f" It is {chosen.name}." if chosen.is_simple and not chosen.planner.pinned.args else ""
     yield f"Planned for {describe_hardware(hardware)}.{recipe}"
     yield f"A step takes {describe_seconds(chosen.seconds)} by the model of time."
-    if platform_of(hardware) == "cuda":
-        yield f"That assumes XLA_FLAGS={_ASSUMED_FLAGS}."
     if footprint := found.footprint:
         peak = describe_bytes(footprint.memory.peak)
         yield f"The peak is {peak} of {describe_bytes(limit)} a device, by {scorer.method}."
+        if footprint.margin:
+            yield f"That leaves {scorer.describe_margin(footprint)}."
         if isinstance(footprint, CompiledModule) and footprint.rematerialized:
             yield "XLA had to rematerialize to reach that, which the step time leaves out."
     if alone is not None:

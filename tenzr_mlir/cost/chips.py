@@ -11,7 +11,7 @@ from tenzr_mlir.cost.precision import Format
 
 _GIB = 2**30
 GPU_MEMORY_FRACTION = 0.75
-"""The share of a GPU that JAX lets a program use, unless XLA_PYTHON_CLIENT_MEM_FRACTION is set."""
+"""The share of a GPU that JAX lets a program use, unless XLA_CLIENT_MEM_FRACTION is set."""
 DEVICE_MEMORY = {
     "a100-40gb": 42_298_834_944,
     "a100": 85_100_068_864,

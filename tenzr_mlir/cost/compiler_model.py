@@ -1,8 +1,18 @@
 """What differs between XLA's compilers, as far as it matters to the estimate."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from tenzr_mlir.cost.chips import DEVICE_MEMORY
+from tenzr_mlir.model.compiler_options import (
+    LATENCY_HIDING,
+    SLOP_FACTOR,
+    TRITON_GEMM,
+    CompilerOptions,
+)
+from tenzr_mlir.opgraph.op_rules import CONVERT, DYNAMIC_SLICE
+
+_FUSED_BY_TRITON = frozenset([CONVERT, DYNAMIC_SLICE])
 
 
 @dataclass(frozen=True)
@@ -27,26 +37,54 @@ class CompilerModel:
     """Whether it swaps a collective with a convert, to move fewer bytes. See `narrowing`."""
     slices_single_lookups: bool = False
     """Whether a gather of one row becomes a dynamic slice, for which it gathers the table."""
+    plain_scatters_only: bool = False
+    """Whether it makes a reduce-scatter only of the simplest form. See `spmd.results`."""
+    fused_into_matmuls: frozenset[str] = frozenset([CONVERT])
+    """The kinds of op that an accelerator's matmul takes in. See `fusion`."""
+    needs_strided_matrices: bool = False
+    """Whether it copies a matmul's operand that cuBLAS cannot read. See `layout_copies`."""
+    hides_latency: bool = True
+    """Whether an accelerator computes while a collective runs."""
     overlaps_within: int | None = None
     """If it reorders ops to hide collectives, the device memory that it may fill. See `overlap`."""
+    slop_factor: float = 0.95
+    """The share that it then uses of the memory which the arguments and results leave."""
+    known_options: tuple[str, ...] = ()
+    """How the options begin that these fields reflect, or that this compiler does not read."""
+
+    def unmodelled(self, options: Iterable[str]) -> list[str]:
+        """Returns the names of the options that may change a step in ways which it ignores."""
+        return [name for name in options if not name.startswith(self.known_options)]
 
 
-CPU = CompilerModel(starts_early=True, merges_all_reduces=True, needs_row_major=True)
+CPU = CompilerModel(
+    starts_early=True, merges_all_reduces=True, needs_row_major=True, known_options=("xla_gpu_",)
+)
 """It schedules for concurrency, and not for memory."""
-OTHER_ACCELERATOR = CompilerModel()
-"""No compiler for a TPU or an AMD GPU is at hand, so only what all of XLA does is assumed."""
-_NVIDIA = CompilerModel(
+TPU = CompilerModel(known_options=("xla_gpu_",))
+"""No such compiler is at hand, so only what all of XLA does is assumed."""
+AMD = CompilerModel(plain_scatters_only=True, needs_strided_matrices=True)
+"""Nor is this one. It shares the passes that cause those two costs with NVIDIA's."""
+_NVIDIA = replace(
+    AMD,
     hoists_invariants=False,
     repeats_fused_ops=True,
     reduces_in_place=True,
     adds_before_reducing=True,
     narrows_collectives=True,
     slices_single_lookups=True,
+    known_options=(LATENCY_HIDING, TRITON_GEMM, SLOP_FACTOR),
 )
 
 
-def nvidia_model(preset: str) -> CompilerModel:
-    """By default, XLA hides latency only from Hopper on, for which it has a model of NCCL."""
-    if preset.startswith("a100"):
-        return _NVIDIA
-    return replace(_NVIDIA, overlaps_within=DEVICE_MEMORY[preset])
+def nvidia_model(preset: str, options: CompilerOptions) -> CompilerModel:
+    # By default, XLA hides latency only from Hopper on, for which it has a model of NCCL.
+    hides_latency = bool(options.get(LATENCY_HIDING, not preset.startswith("a100")))
+    uses_triton = options.get(TRITON_GEMM, True)
+    return replace(
+        _NVIDIA,
+        fused_into_matmuls=_FUSED_BY_TRITON if uses_triton else frozenset(),
+        hides_latency=hides_latency,
+        overlaps_within=DEVICE_MEMORY[preset] if hides_latency else None,
+        slop_factor=float(options.get(SLOP_FACTOR, 95)) / 100,
+    )

@@ -23,6 +23,7 @@ from tenzr_mlir.spmd.reshard import reshard
 from tenzr_mlir.spmd.results import (
     all_reduces,
     combiner_of,
+    is_plain_scatter,
     result_collectives,
     slicing_axes,
     without_axes,
@@ -45,6 +46,7 @@ class Estimate(NamedTuple):
     flops: int
     host_bytes: int
     """What is copied to the host's memory and from it."""
+    compiler: CompilerModel
 
     def flops_of(self, op: Op) -> int:
         """Returns the flops of all executions of a partitioned op."""
@@ -65,7 +67,9 @@ def estimate(graph: OpGraph, mesh: Mesh, compiler: CompilerModel = CPU) -> Estim
     collectives = [each for op in graph.ops for each in counter.collectives_of(op)]
     transfers = filter(is_transfer, graph.ops)
     host_bytes = sum(op.results[0].local_bytes() * executions_in(op.loop) for op in transfers)
-    unsummed = Estimate(strategies, optimized.strategies, invariants, collectives, 0, host_bytes)
+    unsummed = Estimate(
+        strategies, optimized.strategies, invariants, collectives, 0, host_bytes, compiler
+    )
     return unsummed._replace(flops=sum(unsummed.flops_of(op) for op in strategies if op.flops))
 
 
@@ -141,8 +145,9 @@ class _Counter:
                 combiner_of(op),
                 value.shape,
                 stops[0],
-                self._sliced_by_users(value, made) if may_be_sliced else frozenset(),
+                self._sliced_by_users(value, made, partial[0]) if may_be_sliced else frozenset(),
                 free,
+                self._compiler.plain_scatters_only,
             )
             for source, target in pairwise(stops):
                 collectives += reshard(value.shape, source, target, free)
@@ -163,18 +168,24 @@ class _Counter:
         strategy = self._strategies.get(use.op)
         return strategy and strategy.operands[use.position]
 
-    def _sliced_by_users(self, value: Value, made: Sharding) -> frozenset[SubAxis]:
-        """Returns the axes along which everything that reads the value first slices it."""
+    def _sliced_by_users(self, value: Value, made: Sharding, group: Axes) -> frozenset[SubAxis]:
+        """Returns the axes along which everything that reads a sum over `group` first slices it."""
+
+        def sliced_into(target: Sharding) -> frozenset[SubAxis]:
+            if self._compiler.plain_scatters_only and not is_plain_scatter(made, target, group):
+                return frozenset()
+            return slicing_axes(made, target)
+
         if value.sharding != made:
-            return slicing_axes(made, value.sharding)
+            return sliced_into(value.sharding)
 
         def sliced_by(use: Use) -> frozenset[SubAxis]:
             if (strategy := self._strategies.get(use.op)) is None:
                 return frozenset()
             needed = strategy.operands[use.position]
             if use.op.kind in _REARRANGING and needed == made:
-                return self._sliced_by_users(use.op.results[0], strategy.results[0])
-            return slicing_axes(made, needed)
+                return self._sliced_by_users(use.op.results[0], strategy.results[0], group)
+            return sliced_into(needed)
 
         return frozenset.intersection(*map(sliced_by, value.uses)) if value.uses else frozenset()
 

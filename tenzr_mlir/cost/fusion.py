@@ -9,13 +9,14 @@ first product and the tanh's result take buffers. The rules are those of XLA's i
 - A transpose of a dot's operand is folded into the dot.
 
 The GPU compiler goes by the bytes that are read and written instead. It computes any op once for
-each user if that is cheaper, and its dots also take in a convert that widens their operand.
+each user if that is cheaper. Its Triton matmuls also take in a slice of their operand, and a
+convert that widens it. Those of cuBLAS take in nothing.
 """
 
 from collections.abc import Set
 
 from tenzr_mlir.opgraph.graph import DATA_FLOW_EDGE, Op, Value
-from tenzr_mlir.opgraph.op_rules import DOTS
+from tenzr_mlir.opgraph.op_rules import CONVERT, DOTS
 
 
 def _stablehlo(names: str) -> frozenset[str]:
@@ -39,10 +40,13 @@ MAX_INPUTS = 96
 """The most buffers that a GPU kernel of XLA's reads."""
 
 
-def is_fused(producer: Op, users: Set[Op], inputs: Set[Value] | None = None) -> bool:
+def is_fused(
+    producer: Op, users: Set[Op], inputs: Set[Value] | None, fused_into_matmuls: Set[str]
+) -> bool:
     """Returns whether an op is fused into all the users of its result, views looked through.
 
-    For the GPU compiler, `inputs` are the buffers that the op reads with those fused into it.
+    For the GPU compiler, `inputs` are the buffers that the op reads with those fused into it, and
+    its matmuls take in the kinds of op that the last argument has.
     """
     if any(user.loop is not producer.loop for user in users):
         return False
@@ -50,8 +54,10 @@ def is_fused(producer: Op, users: Set[Op], inputs: Set[Value] | None = None) -> 
         return True
     if not is_loop_fusible(producer) or producer.kind in _ROOTS:
         return False
-    takes_it = is_loop_fusible if inputs is None or not _widens(producer) else _takes_a_convert
-    if not all(map(takes_it, users)):
+    enters_matmuls = inputs is not None and producer.kind in fused_into_matmuls
+    if producer.kind == CONVERT:
+        enters_matmuls &= producer.results[0].element_bytes > producer.operands[0].element_bytes
+    if not all(is_loop_fusible(user) or (enters_matmuls and user.kind in DOTS) for user in users):
         return False
     if producer.kind in _EXPENSIVE and any(user.kind in _REREADING for user in users):
         return False
@@ -59,15 +65,6 @@ def is_fused(producer: Op, users: Set[Op], inputs: Set[Value] | None = None) -> 
         read, written = sum(each.nbytes for each in inputs), producer.results[0].nbytes
         return len(inputs) <= MAX_INPUTS and len(users) * read <= read + (len(users) + 1) * written
     return len(users) == 1 or producer.kind in _REPEATED
-
-
-def _widens(op: Op) -> bool:
-    is_convert = op.kind == "stablehlo.convert"
-    return is_convert and op.results[0].element_bytes > op.operands[0].element_bytes
-
-
-def _takes_a_convert(op: Op) -> bool:
-    return is_loop_fusible(op) or op.kind in DOTS
 
 
 def is_loop_fusible(op: Op) -> bool:

@@ -1,16 +1,52 @@
-"""The operands that must be transposed first, if kernels take only one order of dimensions.
+"""The operands that XLA must transpose first, because its kernels cannot read them as they lie.
 
-Such a compiler multiplies matrices whose batch dimensions come first, and whose contracted
-dimensions come next or last. It convolves images that are laid out as batch, space, features.
+Each dimension of a matmul's operand has a *role*: batch (b), contracted (c) or free (f). Attention
+reads a KV cache of shape [batch, position, head, size] with the roles "bfbc".
+
+- The CPU's kernels take only one order: the batch dimensions first. They convolve images that are
+  laid out as batch, space, features.
+- cuBLAS takes any order in which each role's dimensions are adjacent. XLA lays a temporary out
+  that way, but an argument comes in row-major order. So it copies that KV cache, unless a device
+  has only one head.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from itertools import groupby
+from typing import NamedTuple
 
+from tenzr_mlir.cost.liveness import VIEWS, Liveness
+from tenzr_mlir.factors.axes import local_shape
+from tenzr_mlir.factors.op_strategy import OpStrategy
 from tenzr_mlir.factors.sharding_rule import factors_in
 from tenzr_mlir.ir.bindings import stablehlo
 from tenzr_mlir.ir.ops import attribute
-from tenzr_mlir.opgraph.graph import Op, Use
-from tenzr_mlir.opgraph.op_rules import CONVOLUTION, DOTS
+from tenzr_mlir.opgraph.graph import DATA_FLOW_EDGE, Op, Use, Value, is_unchanged_carry
+from tenzr_mlir.opgraph.op_rules import (
+    CONVERT,
+    CONVOLUTION,
+    DOTS,
+    DYNAMIC_SLICE,
+    SCATTER,
+    SLICE,
+    UPDATE_SLICE,
+)
+
+_SLICES = (SLICE, DYNAMIC_SLICE)
+_TRANSPOSE = "stablehlo.transpose"
+# For each op that writes into a cache, the operand that is the cache.
+_UPDATES = {UPDATE_SLICE: 0, SCATTER: 0, "stablehlo.select": 2}
+
+
+class ArgumentCopy(NamedTuple):
+    """A copy that the GPU makes of an argument, for one matmul."""
+
+    use: Use
+    nbytes: int
+    """Of the copy that is expected. It is 0 if a kernel that runs anyway can do the transpose."""
+    carry: Value | None
+    """If a loop carries the copy in the argument's place, that carry."""
+    cache: Value | None
+    """The argument, if the step also writes into it. XLA may then copy all of it early."""
 
 
 def transposed_operands(op: Op) -> Iterator[Use]:
@@ -25,14 +61,69 @@ def transposed_operands(op: Op) -> Iterator[Use]:
         yield from (Use(op, n) for n, order in enumerate(orders) if order != [*range(len(order))])
 
 
-def _is_matrix(dot: Op, side: int) -> bool:
-    """Returns whether a dot's operand can be read as a batch of matrices, as it lies."""
+def argument_copies(
+    strategies: Mapping[Op, OpStrategy], liveness: Liveness
+) -> Iterator[ArgumentCopy]:
+    """Yields a copy for each matmul's operand that lies in an argument as cuBLAS cannot read it."""
+    for op, strategy in strategies.items():
+        if op.kind not in DOTS or op.flops == 0:
+            continue
+        roles = [_local_roles(op, side, strategy) for side in (0, 1)]
+        if not all("f" in side for side in roles):  # a product with a vector runs as a reduction
+            continue
+        for side in (0, 1):
+            if strategy.operands[side] == op.operands[side].sharding:
+                yield from _copy_for(Use(op, side), roles[side], liveness)
+
+
+def _copy_for(use: Use, roles: list[str], liveness: Liveness) -> Iterator[ArgumentCopy]:
+    """Follows an operand back to an argument, through the ops that keep its layout."""
+    value, carry = use.value, None
+    is_updated = is_sliced = is_rewritten = False
+    while value.producers:
+        op = value.producers[0]
+        if op.kind == _TRANSPOSE and len(roles) == len(value.shape) and not is_sliced:
+            order = list(attribute(op.node.op, "permutation"))
+            roles = [roles[order.index(dim)] for dim in range(len(roles))]
+        elif op.kind == DATA_FLOW_EDGE and len(value.producers) > 1:
+            carry = carry if is_unchanged_carry(value) else value
+        elif op.kind not in (*VIEWS, *_SLICES, *_UPDATES, CONVERT, DATA_FLOW_EDGE):
+            return
+        is_updated |= op.kind in _UPDATES
+        is_sliced |= op.kind in _SLICES
+        is_rewritten |= op.kind in (*_SLICES, CONVERT, _TRANSPOSE) and liveness.is_written(value)
+        value = op.operands[_UPDATES.get(op.kind, 0)]
+    order = [role for role, _ in groupby(filter(None, roles))]
+    if len(order) == len(set(order)) and order[-1] != "b":
+        return
+    cache = value if is_updated else None
+    # Of a stack of layers, XLA was seen to transpose the values whole and the keys slice by slice.
+    if cache and carry and not (is_sliced and order[-1] == "c"):
+        yield ArgumentCopy(use, carry.local_bytes(), carry, cache)
+    else:
+        yield ArgumentCopy(use, 0 if is_rewritten else use.value.local_bytes(), None, cache)
+
+
+def _local_roles(dot: Op, side: int, strategy: OpStrategy) -> list[str]:
+    """Returns the role of each dimension of an operand, or "" where a device has one element."""
     assert dot.rule is not None
-    rule = dot.rule
-    batch = factors_in(rule.operands[:1]) & factors_in(rule.operands[1:]) - rule.reduction
-    factors = [f for dim in rule.operands[side] for f in dim if rule.factor_sizes[f] > 1]
-    # Each dimension is a batch (b), a contracted (c) or a free (f) one.
-    roles = ["b" if f in batch else "c" if f in rule.reduction else "f" for f in factors]
+    sizes = local_shape(dot.operands[side].shape, strategy.operands[side])
+    dims = zip(dot.rule.operands[side], sizes, strict=True)
+    return [_role(dot, factors[0]) if size > 1 else "" for factors, size in dims]
+
+
+def _role(dot: Op, factor: int) -> str:
+    assert dot.rule is not None
+    if factor in dot.rule.reduction:
+        return "c"
+    return "b" if all(factor in factors_in([side]) for side in dot.rule.operands[:2]) else "f"
+
+
+def _is_matrix(dot: Op, side: int) -> bool:
+    """Returns whether the CPU can read a dot's operand as a batch of matrices, as it lies."""
+    assert dot.rule is not None
+    factors = (factor for dim in dot.rule.operands[side] for factor in dim)
+    roles = [_role(dot, factor) for factor in factors if dot.rule.factor_sizes[factor] > 1]
     if "b" in roles:
         return roles == sorted(roles, key=("bfc", "bcf")[side].index)
     return roles in (sorted(roles), sorted(roles, reverse=True))

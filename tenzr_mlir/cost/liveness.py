@@ -78,6 +78,7 @@ class Liveness:
         self.time = {op: TICKS * index + 1 for index, op in enumerate(graph.ops)}
         """The tick at which each op computes."""
         self.duration = TICKS * len(graph.ops)
+        self._fused_into_matmuls = compiler.fused_into_matmuls
         self._collectives, self._outputs = collectives or Collectives(), set(graph.results)
         self._is_fused, self._is_view = cache(self._decide_fusion), cache(self._decide_view)
         self._inputs: dict[Op, set[Value]] = {}
@@ -214,7 +215,8 @@ class Liveness:
                 pending += use.op.results[0].uses
             else:
                 users.add(use.op)
-        return is_fused(value.producers[0], users, self._inputs.get(value.producers[0]))
+        producer = value.producers[0]
+        return is_fused(producer, users, self._inputs.get(producer), self._fused_into_matmuls)
 
 
 def _can_overwrite(op: Op, value: Value) -> bool:

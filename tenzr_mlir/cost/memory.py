@@ -17,6 +17,7 @@ from tenzr_mlir.cost.buffers import (
 from tenzr_mlir.cost.compiler_model import CompilerModel
 from tenzr_mlir.cost.estimate import Estimate
 from tenzr_mlir.cost.fusion import is_loop_fusible
+from tenzr_mlir.cost.layout_copies import ArgumentCopy, argument_copies
 from tenzr_mlir.cost.liveness import VIEWS, Collectives, Liveness, LiveRange, peak_of
 from tenzr_mlir.cost.output_reuse import Output, hosted_in_outputs
 from tenzr_mlir.cost.overlap.reorder import overlapped
@@ -36,8 +37,10 @@ from tenzr_mlir.opgraph.graph import (
 )
 from tenzr_mlir.spmd.reshard import is_local_slice
 
-# XLA's GPU scheduler sets 20% of the memory aside, and 5% of what the arguments and results leave.
-_SCHEDULED_SHARE, _SLOP_FACTOR = 0.8, 0.95
+_SCHEDULED_SHARE = 0.8  # XLA's GPU scheduler sets the rest of the memory aside
+# The most by which XLA's GPU compile has exceeded the estimate's temporaries, rounded up; and the
+# most by which it has exceeded the peak where those are few. `python -m gpu` measures both.
+_ERROR_IN_TEMPORARIES, _ERROR_IN_PEAK = 0.55, 0.03
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,15 @@ class MemoryEstimate(NamedTuple):
     """The temporaries that each scope holds at the peak."""
     host: Memory
     """The device's share of its host's memory, which is no part of `memory`."""
+    uncounted_copies: int
+    """The bytes of the caches that XLA may also hold a copy of at the peak, by its own choice."""
+
+    @property
+    def margin(self) -> int:
+        """The bytes to leave free above the peak, for the compiled program to fit."""
+        memory = self.memory
+        error = max(memory.temporaries * _ERROR_IN_TEMPORARIES, memory.peak * _ERROR_IN_PEAK)
+        return round(error) + self.uncounted_copies
 
 
 class _SizedBuffer(NamedTuple):
@@ -81,6 +93,13 @@ class _SizedBuffer(NamedTuple):
     nbytes: int
     owner: Op
     is_on_host: bool = False
+    is_copy: bool = False
+
+
+def with_margin(memory: Memory, margin: int) -> Memory:
+    return total_memory(
+        memory.arguments, memory.outputs, memory.aliased, memory.temporaries + margin
+    )
 
 
 def total_memory(arguments: int, outputs: int, aliased: int, temporaries: int) -> Memory:
@@ -120,7 +139,7 @@ def estimate_memory(
     reordered, timing = overlapped(graph, costs, fusions)
     eager = _in_order(reordered, costs, signature, compiler, timing)
     arguments, outputs, aliased, temporaries, peak = astuple(eager.memory)
-    room = round((device_memory * _SCHEDULED_SHARE - (peak - temporaries)) * _SLOP_FACTOR)
+    room = round((device_memory * _SCHEDULED_SHARE - (peak - temporaries)) * compiler.slop_factor)
     if temporaries <= room:
         return eager
     # The scheduler gives up only as much overlap as it must.
@@ -144,6 +163,10 @@ def _in_order(
     )
     sized = [each for buffer in buffers if (each := _sized(buffer, costs, compiler)).nbytes]
     sized += _rebuilt_by_loops(graph, signature, liveness)
+    copies = list(
+        argument_copies(costs.optimized, liveness) if compiler.needs_strided_matrices else ()
+    )
+    sized += _copy_buffers(copies, liveness)
     aliased = aliased_results(graph, signature, Value.local_bytes)
     (memory, resident, at_peak), (host, _, _) = (
         _in_one_memory(graph, liveness, sized, aliased, on_host) for on_host in (False, True)
@@ -151,8 +174,22 @@ def _in_order(
     by_scope: Counter[str] = Counter()
     for each in at_peak:
         by_scope[each.owner.scope] += each.nbytes
-    sizes = (*map(Value.local_bytes, resident), *(each.nbytes for each in at_peak))
-    return MemoryEstimate(memory, list(map(PeakBuffer, sizes)), by_scope, host)
+    peak_buffers = [PeakBuffer(value.local_bytes()) for value in resident]
+    peak_buffers += [PeakBuffer(buffer.nbytes, buffer.is_copy) for buffer in at_peak]
+    caches = sum(map(Value.local_bytes, {copy.cache for copy in copies if copy.cache}))
+    counted = sum(buffer.nbytes for buffer in at_peak if buffer.is_copy)
+    return MemoryEstimate(memory, peak_buffers, by_scope, host, max(caches - counted, 0))
+
+
+def _copy_buffers(copies: list[ArgumentCopy], liveness: Liveness) -> list[_SizedBuffer]:
+    """A copy lives for its matmul or, if a loop carries it, for all of that loop."""
+    buffers: dict[Value | Use, _SizedBuffer] = {}
+    for use, nbytes, carry, _ in copies:
+        live = LiveRange(liveness.time[use.op] - 1, liveness.time[use.op])
+        if carry and (loop := carry.producers[1].loop):
+            live = liveness.range_of(loop)
+        buffers[carry or use] = _SizedBuffer(live, nbytes, use.op, is_copy=True)
+    return [buffer for buffer in buffers.values() if buffer.nbytes]
 
 
 def _in_one_memory(

@@ -8,6 +8,7 @@ planner can ask for a kernel's work under any strategy.
 """
 
 import math
+from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
@@ -25,7 +26,6 @@ from tenzr_mlir.opgraph.graph import DATA_FLOW_EDGE, Op, OpGraph, Value
 from tenzr_mlir.opgraph.host_memory import placement_of
 from tenzr_mlir.opgraph.op_rules import SCATTER, SLICE, UPDATE_SLICE
 
-_ACCELERATOR = CompilerModel(repeats_fused_ops=True)
 # A manual computation sees its shard of a tensor, or makes the whole from its shards.
 _READS_A_PART = (MANUAL, SLICE, "stablehlo.dynamic_slice", "stablehlo.gather")
 _UPDATE_OF = {UPDATE_SLICE: 1, SCATTER: -1}  # the operand that is written into the first
@@ -59,9 +59,12 @@ class KernelShape(NamedTuple):
         return Work(strategy.flops, nbytes, (*sides,), self.precision)
 
 
-def kernels_of(graph: OpGraph, collectives: Collectives | None = None) -> dict[Op, KernelShape]:
+def kernels_of(
+    graph: OpGraph, compiler: CompilerModel, collectives: Collectives | None = None
+) -> dict[Op, KernelShape]:
     """Returns the ops that are kernels. No op is fused across one of the collectives."""
-    fusions = Liveness(graph, collectives, _ACCELERATOR)
+    # Time is that of an accelerator, even where the CPU's compiler stands in for its own.
+    fusions = Liveness(graph, collectives, replace(compiler, repeats_fused_ops=True))
     kernels: dict[Op, KernelShape] = {}
     fused: dict[Value, _Reads] = {}
     for op in graph.ops:

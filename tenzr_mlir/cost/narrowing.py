@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from tenzr_mlir.cost.dot_merging import become_one_dot
 from tenzr_mlir.factors.op_strategy import OpStrategy
 from tenzr_mlir.opgraph.graph import RESHARD, Op, Value
+from tenzr_mlir.opgraph.op_rules import CONVERT
 
-_CONVERT = "stablehlo.convert"
 _LOOKED_THROUGH = (RESHARD, "stablehlo.reshape", "stablehlo.slice")
 
 
@@ -28,7 +28,7 @@ def narrowest_form(
 def _before_convert(value: Value) -> Value | None:
     while len(value.producers) == 1:
         (op,) = value.producers
-        if op.kind == _CONVERT:
+        if op.kind == CONVERT:
             return op.operands[0]
         if op.kind not in _LOOKED_THROUGH:
             break
@@ -43,7 +43,7 @@ def _after_convert(readers: Sequence[Op], strategies: Mapping[Op, OpStrategy]) -
         (op,) = readers
         if converted and op.kind != RESHARD:
             return converted
-        if op.kind == _CONVERT:
+        if op.kind == CONVERT:
             converted = op.results[0]
         elif op.kind not in _LOOKED_THROUGH:
             return None

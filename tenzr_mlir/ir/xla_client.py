@@ -23,3 +23,17 @@ def evaluate(module: ir.Module) -> Any:
     with refusing(module.context, "XLA cannot read a constant"):
         code, options = to_bytecode(module.operation), xla_client.CompileOptions()
         return client.compile_and_load(code, client.devices(), options).execute([])[0]
+
+
+def accepts_option(name: str, value: object) -> bool:
+    """Returns whether XLA takes a compiler option, which only a compile can tell."""
+    from jaxlib import xla_client
+
+    client: Any = xla_client.make_cpu_client(num_devices=1)
+    options: Any = xla_client.CompileOptions()
+    options.env_option_overrides = [(name, value)]
+    try:
+        client.compile_and_load("func.func @main() { return }", client.devices(), options)
+    except RuntimeError:
+        return False
+    return True

@@ -4,6 +4,7 @@ They decide how XLA schedules a step, and so how much memory it takes. So they t
 module, and whoever compiles it, to run it or to count its costs, applies the same ones.
 """
 
+import json
 import math
 import re
 from collections.abc import Mapping
@@ -19,7 +20,13 @@ OPTIONS_RECORD = "tenzr.compiler_options"
 OptionValue = bool | int | float | str
 CompilerOptions = Mapping[str, OptionValue]
 
+LATENCY_HIDING = "xla_gpu_enable_latency_hiding_scheduler"
+TRITON_GEMM = "xla_gpu_enable_triton_gemm"
+SLOP_FACTOR = "xla_gpu_memory_limit_slop_factor"
+# The estimate reads these, so it must not take "false" for true.
+_KNOWN_TYPES = {LATENCY_HIDING: bool, TRITON_GEMM: bool, SLOP_FACTOR: int}
 _EXAMPLE = "xla_gpu_enable_triton_gemm = false"
+_TPU_PREFIXES = ("xla_tpu_", "xla_jf_", "xla_sc_", "megascale_")
 
 
 def checked_options(given: object) -> dict[str, OptionValue]:
@@ -37,6 +44,11 @@ def checked_options(given: object) -> dict[str, OptionValue]:
 
 
 def _checked_value(name: str, value: object) -> OptionValue:
+    wanted = _KNOWN_TYPES.get(name)
+    if wanted is bool and not isinstance(value, bool):
+        raise TenzrError(f"{name} must be true or false, with no quotes; not {quote(value)}.")
+    if wanted is int and not is_integer(value):
+        raise TenzrError(f"{name} must be a whole number; not {quote(value)}.")
     if isinstance(value, bool) or is_text(value):
         return value
     if is_integer(value) and -(2**63) <= value < 2**63:
@@ -44,6 +56,16 @@ def _checked_value(name: str, value: object) -> OptionValue:
     if isinstance(value, float) and math.isfinite(value):
         return float(value)
     raise TenzrError(f"{name} must be true, false, a number or a string; not {quote(value)}.")
+
+
+def options_for_cpus(options: CompilerOptions) -> dict[str, OptionValue]:
+    """Leaves out those that only the TPU's compiler knows. All of XLA accepts the GPU's."""
+    return {name: value for name, value in options.items() if not name.startswith(_TPU_PREFIXES)}
+
+
+def describe_options(options: CompilerOptions) -> tuple[str, ...]:
+    """Returns each option as in "xla_gpu_enable_triton_gemm=false"."""
+    return tuple(f"{name}={json.dumps(value)}" for name, value in options.items())
 
 
 def record_options(module: ir.Operation, options: CompilerOptions) -> None:

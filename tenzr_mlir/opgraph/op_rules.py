@@ -21,6 +21,7 @@ CONVOLUTION = "stablehlo.convolution"
 CONTRACTIONS = (*DOTS, CONVOLUTION)
 SLICE, PAD, REVERSE = "stablehlo.slice", "stablehlo.pad", "stablehlo.reverse"
 REDUCE_WINDOW, SELECT_AND_SCATTER = "stablehlo.reduce_window", "stablehlo.select_and_scatter"
+CONVERT, DYNAMIC_SLICE = "stablehlo.convert", "stablehlo.dynamic_slice"
 SCATTER, UPDATE_SLICE = "stablehlo.scatter", "stablehlo.dynamic_update_slice"
 TOP_K, SCAN, RAGGED_DOT = "mhlo.topk", "chlo.scan", "chlo.ragged_dot"
 """XLA keeps these as single ops. In the inlined module they are custom calls of these names."""

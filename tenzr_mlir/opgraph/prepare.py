@@ -8,6 +8,7 @@ from tenzr_mlir.ir.ops import attribute, nested_ops, signature_types
 from tenzr_mlir.ir.propagation import PROPAGATION, run_pipeline, without_opaque_ops
 from tenzr_mlir.ir.serialization import copy_module
 from tenzr_mlir.model.call_graph import Graph, Site
+from tenzr_mlir.model.compiler_options import CompilerOptions, recorded_options
 from tenzr_mlir.model.shardings import Meshes, partition_count
 from tenzr_mlir.model.signature import read_signature
 from tenzr_mlir.model.standardize import require_portable_ops
@@ -52,6 +53,10 @@ class PreparedModule(NamedTuple):
     """The module that this was made from, which still has its scopes and source lines."""
     sites: dict[OpPath, Site]
     """The ops of the source, by their paths."""
+
+    @property
+    def compiler_options(self) -> CompilerOptions:
+        return recorded_options(self.source.operation)
 
 
 def check_op_count(module: ir.Operation, limit: int, command: str) -> None:

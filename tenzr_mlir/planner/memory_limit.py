@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from tenzr_mlir.planner.mesh_planner import MeshPlanner
 from tenzr_mlir.planner.problem.problem import Choices
-from tenzr_mlir.planner.shortlist import Candidate, Footprint
+from tenzr_mlir.planner.shortlist import Candidate, Footprint, memory_needed
 
 _MAX_COMPILES = 10
 # How far below the limit the search aims in phase 1, after one miss, after two, and so on.
@@ -43,7 +43,7 @@ class Attempt(NamedTuple):
 
     @property
     def peak(self) -> int:
-        return self.footprint.memory.peak
+        return memory_needed(self.footprint).peak
 
 
 def meet_memory_limit(
@@ -118,6 +118,6 @@ class _Phases:
     def _attempt(self, choices: Choices) -> Attempt:
         if choices not in self._attempts:
             footprint = self._count(candidate := self._write(choices))
-            self._attempts[choices] = Attempt(choices, candidate, footprint)
-            self._planner.peak_model.learn(choices, footprint.memory.peak, footprint.peak_buffers)
+            self._attempts[choices] = attempt = Attempt(choices, candidate, footprint)
+            self._planner.peak_model.learn(choices, attempt.peak, footprint.peak_buffers)
         return self._attempts[choices]

@@ -2,6 +2,7 @@
 
 Every plan has the estimate's peak. Only the one that would win is *counted*, by a compiler if there
 is one. If it misses the limit, it is scored again in more microbatches, and the next is counted.
+A plan fits only with its count's margin, which is large where the estimate counts.
 """
 
 import math
@@ -9,12 +10,13 @@ from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple, Protocol
 
+from tenzr_mlir.cost.memory import Memory
 from tenzr_mlir.model.types import describe_bytes
 from tenzr_mlir.plan.plan import Plan, revised
 from tenzr_mlir.planner.emit.sketch import Sketch
 from tenzr_mlir.planner.mesh_planner import MeshPlanner
 from tenzr_mlir.planner.microbatch_counts import MicrobatchCounts
-from tenzr_mlir.planner.shortlist import AS_GOOD, Candidate, Footprint, Score, choose
+from tenzr_mlir.planner.shortlist import AS_GOOD, Candidate, Footprint, Score, choose, memory_needed
 from tenzr_mlir.support.errors import TenzrError
 
 ESTIMATE_SLACK = 1.1
@@ -41,6 +43,8 @@ class Selected(NamedTuple):
     """Its memory, if there is a limit. It is over that only if no plan was found within."""
     shortlist: list[Candidate]
     over_limit: set[Plan]
+    counted_over: set[Plan]
+    """Those of them that were counted, and are over the limit even without a margin."""
 
 
 class Scoreboard:
@@ -78,7 +82,7 @@ class Scoreboard:
             if candidate.is_simple:  # it wins a tie with a searched plan that needs them too
                 rivals = [each for each in rivals if each.is_simple or each.microbatches == 1]
             fastest = min((each.seconds for each in rivals), default=math.inf)
-            if candidate.seconds * AS_GOOD < fastest and self.is_over(candidate.peak):
+            if candidate.seconds * AS_GOOD < fastest and self.is_over(self._peak(candidate)):
                 self._add_in_more_microbatches(candidate)
 
     def may_fit(self) -> list[Candidate]:
@@ -101,7 +105,7 @@ class Scoreboard:
             rows = (pruned if each is best else each for each in self._rows.values())
             self._rows = {each.plan: each for each in rows}
             return self.best_fits()
-        if self.limit is None or not self.is_over(self.count(best).memory.peak):
+        if self.limit is None or not self.is_over(memory_needed(self.count(best)).peak):
             return True
         self._add_in_more_microbatches(best)
         return False
@@ -117,16 +121,21 @@ class Scoreboard:
             counted = (each for each in self._rows.values() if each.plan in self._counted)
             chosen = min(counted, key=self._peak)
         over = {plan for plan, each in self._rows.items() if self.is_over(self._peak(each))}
-        return Selected(chosen, self._counted.get(chosen.plan), [*self._rows.values()], over)
+        counts = self._counted.items()
+        far_over = {plan for plan, footprint in counts if self.is_over(footprint.memory.peak)}
+        rows = [*self._rows.values()]
+        return Selected(chosen, self._counted.get(chosen.plan), rows, over, far_over)
 
     def count(self, candidate: Candidate) -> Footprint:
         if (plan := candidate.plan) not in self._counted:
             compiles = self._scorer.compiles
             footprint = self._scorer.count(plan) if compiles else self.estimate(plan).footprint
-            self._counted[plan], peak = footprint, footprint.memory.peak
+            self._counted[plan] = footprint
+            margin = f" and a margin of {describe_bytes(footprint.margin)}" * bool(footprint.margin)
+            verdict = "over" if self.is_over(memory_needed(footprint).peak) else "within"
             self.progress(
                 f"{'Compile' if compiles else 'Estimate'} {len(self._counted)}: a peak of "
-                f"{describe_bytes(peak)}, {'over' if self.is_over(peak) else 'within'} the limit."
+                f"{describe_bytes(footprint.memory.peak)}{margin}, {verdict} the limit."
             )
         return self._counted[plan]
 
@@ -137,15 +146,14 @@ class Scoreboard:
         if self._counts is None or self.limit is None:
             return
         room = self.limit * (_MICROBATCH_ROOM if self._scorer.compiles else 1)
-        footprint = self._counted.get(candidate.plan) or self.estimate(candidate.plan).footprint
-        tables = list(self._counts.tables_for(candidate, footprint.memory, self.limit))
+        tables = list(self._counts.tables_for(candidate, self._memory(candidate), self.limit))
         for table in tables:
             try:
                 split = self._rescored(candidate, revised(candidate.plan, microbatches=table))
             except TenzrError as refusal:
                 self._counts.obstacle = str(refusal)
                 continue
-            if split.peak <= room or table is tables[-1]:
+            if self._peak(split) <= room or table is tables[-1]:
                 self.add(split)
                 return
 
@@ -164,5 +172,12 @@ class Scoreboard:
         return candidate._replace(plan=plan, seconds=seconds, peak=footprint.memory.peak)
 
     def _peak(self, candidate: Candidate) -> int:
-        footprint = self._counted.get(candidate.plan)
-        return candidate.peak if footprint is None else footprint.memory.peak
+        return self._memory(candidate).peak
+
+    def _memory(self, candidate: Candidate) -> Memory:
+        """Returns what the plan needs, by its count if it has one."""
+        if (counted := self._counted.get(candidate.plan)) is not None:
+            return memory_needed(counted)
+        estimated = self.estimate(candidate.plan).footprint
+        # A compile will settle whether the plan fits, so the estimate's margin need not.
+        return estimated.memory if self._scorer.compiles else memory_needed(estimated)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tenzr_mlir.cost.machine import Machine
-from tenzr_mlir.cost.memory import MemoryEstimate
+from tenzr_mlir.cost.memory import Memory, MemoryEstimate, with_margin
 from tenzr_mlir.plan.plan import Plan
 from tenzr_mlir.plan.rules import rule_table
 from tenzr_mlir.planner.emit.sketch import Sketch
@@ -18,6 +18,11 @@ _SAME_TIME = 1.0001
 _HEADINGS = 5  # the lines of the version, the policy, [mesh], [args] and [results]
 
 Footprint = CompiledModule | MemoryEstimate
+
+
+def memory_needed(footprint: Footprint) -> Memory:
+    """Returns what must be within the limit: the count, and room for what that may have missed."""
+    return with_margin(footprint.memory, footprint.margin)
 
 
 class Score(NamedTuple):
@@ -44,7 +49,9 @@ class Candidate(NamedTuple):
     @property
     def lines(self) -> int:
         """The lines of the plan's file that are not blank, pinned or a comment."""
-        return _length(self.plan) - _length(self.planner.pinned) + _HEADINGS + self.plan.mesh.ndim
+        options = len(self.plan.compiler_options)
+        settings = _HEADINGS + self.plan.mesh.ndim + options + bool(options)
+        return _length(self.plan) - _length(self.planner.pinned) + settings
 
 
 def worth_length(machine: Machine) -> float:

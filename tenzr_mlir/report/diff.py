@@ -21,7 +21,9 @@ from tenzr_mlir.sharding.spec import PartitionSpec, describe_spec
 from tenzr_mlir.support.errors import some
 from tenzr_mlir.support.grouping import grouped
 
-What = Literal["mesh", "hardware", "figure", "collective", "argument", "result", "value", "finding"]
+What = Literal[
+    "mesh", "hardware", "options", "figure", "collective", "argument", "result", "value", "finding"
+]
 _Place = tuple[str, tuple[str, ...], str]  # a collective's kind, axes and scope
 
 _FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
@@ -89,7 +91,7 @@ def print_changes(terminal: Terminal, before: Explanation, after: Explanation) -
     terminal.say(f"What changed, per device ({mode})", "bold")
     rows: dict[str, list[tuple[str, ...]]] = {}
     for change in found:
-        if change.what in ("mesh", "hardware"):
+        if change.what in ("mesh", "hardware", "options"):
             old, new = (_cell(change, side) for side in (change.before, change.after))
             terminal.say("\n".join(wrapped(f"{change.what}: ", f"{old} -> {new}", width)))
         elif change.what != "finding":
@@ -113,6 +115,9 @@ def _setting_changes(before: Explanation, after: Explanation) -> Iterator[Change
         yield Change("mesh", "mesh", _mesh_text(before.mesh), _mesh_text(after.mesh))
     if before.hardware != after.hardware:
         yield Change("hardware", "hardware", asdict(before.hardware), asdict(after.hardware))
+    if before.compiler_options != after.compiler_options:
+        sides = (", ".join(report.compiler_options) or None for report in (before, after))
+        yield Change("options", "compiler options", *sides)
     for name in _FIGURES:
         old, new = map(attrgetter(name), (before, after))
         # A sum of seconds depends a little on its order.

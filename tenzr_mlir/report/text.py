@@ -121,6 +121,8 @@ def _totals(explanation: Explanation) -> Iterator[tuple[str, str]]:
         totals = ((scope, sum(map(total_seconds, group))) for scope, group in groups)
         named = (f"{scope or words.NO_SCOPE} {words.describe_seconds(n)}" for scope, n in totals)
         yield "By scope", some(named, limit=4)
+    if options := explanation.compiler_options:
+        yield "Options", ", ".join(options)
     if note := words.compiler_note(explanation):
         yield "Compiler", note
 

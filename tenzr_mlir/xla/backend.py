@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import astuple
 from typing import NamedTuple, Protocol
 
-from tenzr_mlir.cost.compiler_model import CompilerModel
 from tenzr_mlir.cost.memory import Memory, PeakBuffer, total_memory
 from tenzr_mlir.cost.timeline import Event
 from tenzr_mlir.factors.axes import Sharding
@@ -54,6 +53,8 @@ class CompiledModule(NamedTuple):
     """None if the compiler's order says nothing about an accelerator's."""
     host: Memory | None = None
     """None if the compiler keeps the host's memory and the device's as one."""
+    margin: int = 0
+    """The bytes to leave free above the peak, for workspaces that only a real device can size."""
 
     def apart_from(self, estimated_host: Memory) -> "CompiledModule":
         """Takes the host's share out of a count that does not keep it apart."""
@@ -72,10 +73,6 @@ class Backend(Protocol):
     @property
     def platform(self) -> str:
         """JAX's name for the platform that it compiles for."""
-
-    @property
-    def model(self) -> CompilerModel:
-        """What the estimate must know about this compiler."""
 
     def compile(self, prepared: PreparedModule) -> CompiledModule:
         """Compiles a module without running it, or raises a TenzrError that says why it cannot."""

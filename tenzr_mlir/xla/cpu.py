@@ -1,6 +1,6 @@
 """XLA's CPU backend, with one virtual device for each of the mesh's."""
 
-from tenzr_mlir.cost.compiler_model import CPU
+from tenzr_mlir.model.compiler_options import options_for_cpus
 from tenzr_mlir.opgraph.op_rules import RAGGED_DOT
 from tenzr_mlir.opgraph.prepare import PreparedModule
 from tenzr_mlir.support.errors import TenzrError
@@ -19,7 +19,6 @@ MAX_DEVICES = 4096
 
 class CpuBackend:
     name = platform = "cpu"
-    model = CPU
 
     def compile(self, prepared: PreparedModule) -> CompiledModule:
         if (mesh := prepared.mesh).size > MAX_DEVICES:
@@ -28,7 +27,9 @@ class CpuBackend:
         lacking = use_stand_ins(module.operation, keeps_attention_config=False)
         half_types = replace_bf16(module.operation)
         passes = (SIMPLIFIED, PARTITIONED) if mesh.size > 1 else (SIMPLIFIED,)
-        request = Request(mesh.size, passes, stand_ins=(*(STAND_IN + each for each in lacking),))
+        stand_ins = tuple(STAND_IN + target for target in lacking)
+        options = options_for_cpus(prepared.compiler_options)
+        request = Request(mesh.size, passes, options, stand_ins=stand_ins)
         compiled = compile_in_worker(module, mesh, request)
         hlo = parse_hlo(compiled.after_pass[SIMPLIFIED])
         partitioned = parse_hlo(compiled.after_pass.get(PARTITIONED, ""))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 
-from tenzr_mlir.cost.compiler_model import CompilerModel, nvidia_model
+from tenzr_mlir.cost.hardware import Hardware
 from tenzr_mlir.cost.network import wire_bytes
 from tenzr_mlir.kernels import cudnn
 from tenzr_mlir.opgraph.op_rules import DOTS
@@ -16,7 +16,7 @@ from tenzr_mlir.xla.backend import CompiledCollective, CompiledModule
 from tenzr_mlir.xla.compilation import compile_in_worker, module_to_compile
 from tenzr_mlir.xla.hlo_collectives import count_collectives
 from tenzr_mlir.xla.hlo_flops import count_flops
-from tenzr_mlir.xla.hlo_parser import HloModule, parse_hlo
+from tenzr_mlir.xla.hlo_parser import HloModule, Instruction, parse_hlo
 from tenzr_mlir.xla.hlo_schedule import read_schedule
 from tenzr_mlir.xla.stand_ins import (
     MOCK_UNKNOWN_KERNELS,
@@ -36,13 +36,10 @@ def has_cuda_plugin() -> bool:
 
 @dataclass(frozen=True)
 class GpuBackend:
-    preset: str
+    hardware: Hardware
+    """An NVIDIA preset, or a cluster of one."""
     name = "gpu"
     platform = "cuda"
-
-    @property
-    def model(self) -> CompilerModel:
-        return nvidia_model(self.preset)
 
     def compile(self, prepared: PreparedModule) -> CompiledModule:
         mesh, module = prepared.mesh, module_to_compile(prepared)
@@ -50,10 +47,10 @@ class GpuBackend:
         # XLA would ask cuDNN on a real GPU for its workspace. Its flops can still be counted.
         lacking = use_stand_ins(module.operation, keeps_attention_config=True)
         topology = {
-            "target_config": gpu_targets.target_config(self.preset),
-            "topology": gpu_targets.topology(self.preset, mesh.size),
+            "target_config": gpu_targets.target_config(self.hardware.name),
+            "topology": gpu_targets.topology(self.hardware, mesh.size),
         }
-        request = Request(mesh.size, (SIMPLIFIED,), topology)
+        request = Request(mesh.size, (SIMPLIFIED,), dict(prepared.compiler_options), topology)
         compiled = compile_in_worker(module, mesh, request, [MOCK_UNKNOWN_KERNELS])
         optimized = parse_hlo(compiled.optimized)
         uncombined = parse_hlo(compiled.after_pass[SIMPLIFIED])
@@ -71,7 +68,20 @@ class GpuBackend:
             uncounted_targets=frozenset(lacking.difference(cudnn.TARGETS)),
             schedule=read_schedule(optimized, mesh, dots),
             host=compiled.host,
+            margin=max(map(_attention_workspace, optimized.scheduled()), default=0),
         )
+
+
+def _attention_workspace(instruction: Instruction) -> int:
+    """Returns the scratch bytes of cuDNN's backward pass, which its stand-in lacks.
+
+    cuDNN's frontend adds up the query's gradient in f32. With grouped queries it also keeps the
+    key's and the value's gradients for each query head, in 16 bits, until it sums them.
+    """
+    if "cudnn$fmha" not in instruction.target or "Backward" not in instruction.target:
+        return 0
+    query, key = (operand.elements for operand in instruction.operands[:2])
+    return 4 * query + (0 if query == key else 2 * 2 * max(query, key))
 
 
 def _as_run(module: HloModule, mesh: Mesh) -> list[CompiledCollective]:

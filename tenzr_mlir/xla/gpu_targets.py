@@ -3,10 +3,11 @@
 The figures are those that XLA keeps for each GPU, in xla/backends/gpu/target_config/specs.
 """
 
+import math
 from typing import NamedTuple
 
-from tenzr_mlir.cost.chips import DEVICE_MEMORY
-from tenzr_mlir.cost.hardware import gpus_per_node
+from tenzr_mlir.cost.chips import CHIPS, DEVICE_MEMORY
+from tenzr_mlir.cost.hardware import Hardware, gpus_per_node
 
 
 class GpuTarget(NamedTuple):
@@ -62,7 +63,13 @@ def target_config(preset: str) -> str:
         }}"""
 
 
-def topology(preset: str, devices: int) -> str:
-    """Returns XLA's slices x nodes x GPUs of a node, in as many whole nodes as it takes."""
-    per_node = min(gpus_per_node(preset), devices)
-    return f"1x{-(-devices // per_node)}x{per_node}"
+def topology(hardware: Hardware, devices: int) -> str:
+    """Returns XLA's NVLink partitions x hosts of a partition x GPUs of a host.
+
+    So 64 H100s are 8x1x8, and a rack of 72 GB200s is 1x18x4. XLA expects a collective between
+    partitions to be slower, and starts it earlier, which takes more memory.
+    """
+    node_size = hardware.node_size or CHIPS[hardware.name].node_size
+    per_host = min(math.gcd(gpus_per_node(hardware.name), node_size), devices)
+    hosts = math.ceil(min(node_size, devices) / per_host)
+    return f"{math.ceil(devices / node_size)}x{hosts}x{per_host}"

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Literal, TypeVar, get_args
 
-from tenzr_mlir.cost.compiler_model import CPU, OTHER_ACCELERATOR, CompilerModel, nvidia_model
-from tenzr_mlir.cost.hardware import Hardware, platform_of, preset_of
+from tenzr_mlir.cost.compiler_model import AMD, CPU, TPU, CompilerModel, nvidia_model
+from tenzr_mlir.cost.hardware import Hardware, platform_of
+from tenzr_mlir.model.compiler_options import CompilerOptions
 from tenzr_mlir.support.errors import TenzrError, quote, warn
 from tenzr_mlir.xla.backend import Backend, CompileError
 from tenzr_mlir.xla.cpu import CpuBackend
@@ -46,16 +47,17 @@ def backend_to_plan(hardware: Hardware) -> Backend | None:
 
 def _gpu_backend(hardware: Hardware) -> Backend | None:
     is_available = platform_of(hardware) == "cuda" and has_cuda_plugin()
-    return GpuBackend(str(preset_of(hardware))) if is_available else None
+    return GpuBackend(hardware) if is_available else None
 
 
-def compiler_model(hardware: Hardware, backend: Backend | None) -> CompilerModel:
+def compiler_model(
+    hardware: Hardware, backend: Backend | None, options: CompilerOptions
+) -> CompilerModel:
     """Returns what the estimate assumes of the back end, or else of the hardware's own compiler."""
-    if backend is not None:
-        return backend.model
-    if platform_of(hardware) == "cuda":
-        return nvidia_model(str(preset_of(hardware)))
-    return CPU if platform_of(hardware) == "cpu" else OTHER_ACCELERATOR
+    platform = backend.platform if backend else platform_of(hardware)
+    if platform == "cuda":
+        return nvidia_model(hardware.name, options)
+    return {"cpu": CPU, "rocm": AMD, "tpu": TPU}[platform]
 
 
 def branch_for(exported_for: Sequence[str], platform: str) -> int:

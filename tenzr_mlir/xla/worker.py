@@ -24,6 +24,8 @@ still has a source line of its own."""
 class Request(NamedTuple):
     devices: int
     dumped_passes: tuple[str, ...]
+    options: dict[str, Any]
+    """The plan's compiler options."""
     gpu_topology: dict[str, str] | None = None
     """The arguments of JAX's `get_topology_desc`. Without them, the devices are CPUs."""
     stand_ins: tuple[str, ...] = ()
@@ -53,7 +55,8 @@ def _options(folder: Path, request: Request) -> Any:
     import numpy as np
     from jax.extend.backend import get_compile_options
 
-    options = get_compile_options(1, request.devices, np.arange(request.devices).reshape(1, -1))
+    assignment = np.arange(request.devices).reshape(1, -1)
+    options = get_compile_options(1, request.devices, assignment, request.options)
     build = options.executable_build_options
     build.use_spmd_partitioning = build.use_shardy_partitioner = True
     build.allow_spmd_sharding_propagation_to_parameters = [True]

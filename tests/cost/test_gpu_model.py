@@ -61,7 +61,7 @@ def test_collectives_do_not_overlap_each_other():
 
 def joined_tasks(function, *shapes, args=None):
     graph = graph_of(function, *shapes, plan=tz.Plan(XYZ, args, {"**": []}))
-    costs = estimate(graph, XYZ, nvidia_model("h100"))
+    costs = estimate(graph, XYZ, nvidia_model("h100", {}))
     tasks = TaskBuilder(costs).tasks_of(graph.ops, None)
     return combine_reductions(merge_dots(tasks, costs.optimized))
 

@@ -75,5 +75,6 @@ def test_without_a_rate_the_time_is_unknown_and_not_zero():
 
 
 def test_the_planner_does_not_count_the_hosts_memory():
-    plan = tz.autoshard(with_host_state(), {"x": 8}, "3.5MiB", "h100", compiler="none")
+    # The device needs 4.1 MiB with the estimate's margin, and the host 1 MiB more.
+    plan = tz.autoshard(with_host_state(), {"x": 8}, "4.5MiB", "h100", compiler="none")
     assert tz.explain(tz.shard(with_host_state(), plan), hardware="h100").memory.peak <= 3.5 * MIB

@@ -6,6 +6,7 @@ import pytest
 from support import assert_close, export, normal, tenzr
 
 import tenzr_mlir as tz
+from tenzr_mlir.cost.memory import total_memory
 from tenzr_mlir.planner.scoreboard import Scoreboard
 
 OPTIONS = {"hardware": tz.Hardware(flops=1e9, bandwidth=1e9), "compiler": "none"}
@@ -37,15 +38,17 @@ def test_a_step_gets_microbatches_only_if_it_needs_them():
 
 
 def test_a_simple_plan_gets_microbatches_even_if_a_searched_one_came_first():
-    def row(name, seconds, peak, count=1):
-        fields = {"seconds": seconds, "peak": peak, "microbatches": count}
+    def estimate(plan):
+        memory = total_memory(0, 0, 0, 20 // plan[1])
+        return SimpleNamespace(footprint=SimpleNamespace(memory=memory, margin=0))
+
+    def row(name, seconds, count=1):
+        fields = {"seconds": seconds, "microbatches": count}
         return SimpleNamespace(plan=(name, count), is_simple=name != "searched", **fields)
 
-    board = Scoreboard(SimpleNamespace(estimate=print, compiles=False), 10, None, print)
-    board._add_in_more_microbatches = lambda each: board.add(
-        row(each.plan[0], each.seconds + 1, 5, 4)
-    )
-    for each in (row("searched", 99.9, 20), row("FSDP", 100, 20), row("ZeRO", 100.5, 20)):
+    board = Scoreboard(SimpleNamespace(estimate=estimate, compiles=False), 10, None, print)
+    board._add_in_more_microbatches = lambda each: board.add(row(each.plan[0], each.seconds + 1, 4))
+    for each in (row("searched", 99.9), row("FSDP", 100), row("ZeRO", 100.5)):
         board.add(each)
     board.add_in_microbatches()
     assert [each.plan for each in board.may_fit()] == [("searched", 4), ("FSDP", 4)]

@@ -71,6 +71,7 @@ def test_when_nothing_fits_the_advice_is_what_applies():
     assert '50.0 GiB of arguments ("state" 50.0 GiB)' in undonated
     assert "donate_argnums" in undonated and "jax.checkpoint" not in undonated
     just_over = refusal(update, f32(2**18, 130 * 2**10), donate_argnums=0)
-    assert "XLA_PYTHON_CLIENT_MEM_FRACTION=0.83" in just_over and "donate" not in just_over
+    # 65 GiB and a margin of 3% are 85% of the card.
+    assert "XLA_CLIENT_MEM_FRACTION=0.85" in just_over and "donate" not in just_over
     far_over = refusal(update, f32(2**20, 2**17), donate_argnums=0)
     assert "at least 9" in far_over and "MEM_FRACTION" not in far_over

@@ -11,6 +11,8 @@ __all__ = ["Evidence", "find_problems"]
 
 _CHECKS = (
     of_memory.over_limit,
+    of_memory.near_limit,
+    of_memory.unmodelled_options,
     of_memory.rematerialization,
     of_compute.unknown_trip_counts,
     of_compute.unknown_kernels,

@@ -28,6 +28,8 @@ class Evidence(NamedTuple):
     """How many instructions the compiler added to save memory."""
     weights: Mapping[Value, Value]
     """The argument behind each value that is a weight, or a form of one."""
+    margin: int
+    """The bytes by which the real peak may exceed the report's."""
 
 
 def folded(names: Iterable[str]) -> list[str]:

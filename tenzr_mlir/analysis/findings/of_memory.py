@@ -9,6 +9,7 @@ from tenzr_mlir.analysis.schema import FinalSharding, Finding
 from tenzr_mlir.cost.liveness import Liveness
 from tenzr_mlir.factors.axes import all_axes
 from tenzr_mlir.ir.builders import CONSTANT
+from tenzr_mlir.model.compiler_options import SLOP_FACTOR
 from tenzr_mlir.model.constants import LARGE, weights
 from tenzr_mlir.model.types import describe_bytes, describe_type
 from tenzr_mlir.plan.patterns import escape
@@ -33,15 +34,54 @@ def over_limit(evidence: Evidence) -> Iterator[Finding]:
     largest = max(parts, key=lambda name: parts[name][0])
     size, split = parts[largest]
     by_plan = [split, "`tenzr auto --memory-limit` looks for a plan that fits."]
+    by_export = ways_to_fit(evidence.report, evidence.graph, limit, evidence.margin)
     yield Finding(
         kind="over-memory-limit",
         impact=memory.peak / (limit or 1),
         message=f"The peak of {describe_bytes(memory.peak)} a device is over the memory limit of "
         f"{describe_bytes(limit)}. The {largest} take {describe_bytes(size)}.",
-        fix=" ".join([*by_plan, *ways_to_fit(evidence.report, evidence.graph, limit)]),
+        fix=" ".join([*by_plan, *by_export]),
         rules=(),
         about=(largest,),
     )
+
+
+def near_limit(evidence: Evidence) -> Iterator[Finding]:
+    report, margin = evidence.report, evidence.margin
+    peak, limit = report.memory.peak, report.memory_limit
+    if limit is None or not peak <= limit < peak + margin:
+        return
+    if report.mode == "estimate":
+        cause = f"the estimate can be {describe_bytes(margin)} too low"
+        fix = "Have the hardware's compiler count it, with --compiled, or lower the peak."
+    else:
+        cause = f"cuDNN's attention takes a workspace of up to {describe_bytes(margin)} on top"
+        fix = "Lower the peak."
+    yield Finding(
+        kind="near-memory-limit",
+        impact=(peak + margin) / limit - 1,
+        message=f"The step may not fit. Its peak of {describe_bytes(peak)} is within the limit of "
+        f"{describe_bytes(limit)}, but {cause}.",
+        fix=fix,
+        rules=(),
+        about=(),
+    )
+
+
+def unmodelled_options(evidence: Evidence) -> Iterator[Finding]:
+    report = evidence.report
+    given = (option.partition("=")[0] for option in report.compiler_options)
+    names = evidence.costs.compiler.unmodelled(given)
+    if names and report.mode == "estimate":
+        yield Finding(
+            kind="unmodelled-option",
+            impact=0,
+            message=f"The estimate does not know how {some(names)} changes memory and time, so its "
+            "figures are those without that option.",
+            fix="Have the hardware's compiler count them, with --compiled.",
+            rules=(),
+            about=tuple(names),
+        )
 
 
 def rematerialization(evidence: Evidence) -> Iterator[Finding]:
@@ -57,7 +97,7 @@ def rematerialization(evidence: Evidence) -> Iterator[Finding]:
         message="XLA had to rematerialize to save memory. It added "
         f"{plural(count, 'instruction')} to compute values again{cost}.",
         fix="Lower the peak, or choose what to compute again with jax.checkpoint. XLA starts at "
-        "76% of the GPU's memory, and XLA_FLAGS=--xla_gpu_memory_limit_slop_factor raises that.",
+        f"76% of the GPU's memory, and {SLOP_FACTOR} in the plan's [compiler_options] raises that.",
         rules=(),
         about=(),
     )

@@ -119,10 +119,12 @@ class ResultCost(Cost):
     element_bytes: float
     position: int
     combiner: Combiner
+    plain_scatters_only: bool
 
     def evaluate(self, source: OpStrategy, target: Sharding) -> float:
         combiner = planned_combiner(self.combiner, source, self.context.machine.mesh.size)
-        collectives = result_collectives(source, self.position, combiner, self.shape, target)
+        result = source, self.position, combiner, self.shape, target
+        collectives = result_collectives(*result, plain_scatters_only=self.plain_scatters_only)
         is_changed = source.results[self.position] != target
         seconds = self.context.seconds(collectives, self.element_bytes)
         return seconds + self.context.tie_breakers.per_change * is_changed

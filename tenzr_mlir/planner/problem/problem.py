@@ -113,8 +113,9 @@ class Problem:
         compiler: CompilerModel = CPU,
     ) -> None:
         self.graph, self.variables, self.machine = graph, variables, machine
+        self._compiler = compiler
         self.mesh = mesh = machine.mesh
-        self.kernels = kernels_of(graph) if machine.chip else _products_of(graph)
+        self.kernels = kernels_of(graph, compiler) if machine.chip else _products_of(graph)
         self._hidden = hideable_values(graph) if machine.chip else Hideable(set(), set())
         self.invariants, self.intern = LoopInvariants(graph, compiler.hoists_invariants), Interner()
         runs = {op: self.invariants.executions(op) for op in graph.ops}
@@ -193,7 +194,8 @@ class Problem:
             value, stored = op.results[position], self.stored(op, position)
             tensor = value.shape, value.element_bytes
             own = contexts[self.exposed_share(value, is_result=True)]
-            cost: Cost = self.intern(ResultCost, own, *tensor, position, combiner_of(op))
+            reduction = combiner_of(op), self._compiler.plain_scatters_only
+            cost: Cost = self.intern(ResultCost, own, *tensor, position, *reduction)
             yield Term(value, invariants.executions(op), cost, variables.strategies[op], (stored,))
         for op, strategy in variables.strategies.items() if self.machine.chip else ():
             if has_thin_halos(op):
