@@ -27,7 +27,10 @@ def _ops(*names: str) -> frozenset[str]:
 # The ops between an argument and its use, as in sqrt(0.999 * nu + ...) or table[ids + 1].
 _ARITHMETIC = _ops("add", "clamp", "concatenate", "divide", "maximum", "multiply", "pad", "select")
 _INDEXING = _ARITHMETIC | _ops("minimum", "subtract")
-_UPDATING = _ops("add", "multiply", "select", "subtract")
+# The ops between old state and its sum with an update, and those between that sum and a result.
+_UPDATES = _ops("add", "scatter", "subtract")
+_BEFORE_UPDATE = _UPDATES | _ops("multiply", "select")
+_AFTER_UPDATE = _ops("clamp", "concatenate", "dynamic_update_slice", "multiply", "select")
 _GATHERS = _ops("gather", "dynamic_gather")
 _SUMS = _ops("reduce", "dot_general", "all_reduce")
 _MASK_FILL = -9e3  # a factor below this turns a mask into a bias, as in (1 - mask) * -1e9
@@ -131,16 +134,16 @@ class _Reader:
         for position, classes in self._labels.items():
             self.domains[position].bound = self.domains[position].bound or classes
         for result in results:
-            for update in _made_by(origins([result], _ops("select")), _ops("add", "subtract")):
-                for _, value in origins([update], _UPDATING):
-                    if isinstance(value, ir.BlockArgument) and value.type == result.value.type:
-                        self.domains[value.arg_number].is_state = True
+            updates = _made_by(origins([result], _AFTER_UPDATE), _UPDATES)
+            found = origins(updates, _BEFORE_UPDATE)
+            for position in _positions(f for f in found if _shape(f.value) == _shape(result.value)):
+                self.domains[position].is_state = True
 
     def _read_matmul(self, site: Site) -> None:
         """Scales the weight by its fan-in, and the other operand to 1 if that is an argument."""
         sides = [list(_origins([_operand(site, n)], _ops("multiply"))) for n in (1, 0)]
         # The weight is the operand that nothing computes. If neither is computed, it is the second.
-        weight, other = sorted(sides, key=lambda side: not all(map(_is_stored, side)))
+        weight, other = sorted(sides, key=lambda side: not (side and all(map(_is_stored, side))))
         for side, scale in ((weight, _fan_in(site.node.op) ** -0.5), (other, 1.0)):
             for position in _positions(side):
                 self._limit_scale(position, scale)
@@ -293,7 +296,7 @@ def _owner(value: SsaValue) -> ir.Operation:
 
 
 def _shape(value: SsaValue) -> list[int]:
-    return ir.RankedTensorType(value.type).shape
+    return value.type.shape if isinstance(value.type, ir.RankedTensorType) else []
 
 
 def _element_type(value: SsaValue) -> ir.Type:

@@ -26,6 +26,7 @@ _SMALLEST_ERROR = float(np.finfo(np.float64).tiny)
 _PROVES_NOTHING = "the reference is all NaN or infinite, so this proves nothing"
 
 
+@np.errstate(all="ignore")
 def compare_results(
     actual: Sequence[Any],
     expected: Sequence[Any],
@@ -74,6 +75,7 @@ def compare_results(
     return verdicts
 
 
+@np.errstate(all="ignore")
 def error_between(copy: Any, original: Any) -> float:
     """Returns the error between two arrays of one type that should be equal, or 0 if they are.
 

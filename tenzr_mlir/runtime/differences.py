@@ -10,6 +10,8 @@ it is near zero and so has no significant digits, the typical change around it.
 Three measures must hold. No single element is off by much, which finds a lost shard. The mean
 error is small, which finds a lost microbatch. And the errors do not lean toward the change or away
 from it, which finds a gradient that is scaled by a few percent under larger noise.
+
+The arithmetic here overflows and divides by zero on purpose, so callers silence NumPy's warnings.
 """
 
 from collections.abc import Sequence
@@ -226,11 +228,9 @@ def _numbers(array: Any, fallback: Any = 0) -> Any:
 
 
 def _difference(left: Any, right: Any) -> Any:
-    with np.errstate(over="ignore"):
-        return np.nan_to_num(left - right, copy=False)
+    return np.nan_to_num(left - right, copy=False)
 
 
 def _ratio(gap: Any, size: Any) -> Any:
     """Divides element by element. 0 / 0 is 0."""
-    with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
-        return np.where(gap == 0, 0, gap / size)
+    return np.where(gap == 0, 0, gap / size)
