@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ from tenzr_mlir.ir.bindings import ir
 from tenzr_mlir.ir.calls import check_calls, entry_function
 from tenzr_mlir.ir.op_index import OpIndex
 from tenzr_mlir.ir.ops import nested_ops
+from tenzr_mlir.model.compiler_options import OPTIONS_RECORD, recorded_options
 from tenzr_mlir.model.export_signature import ExportSignature
 from tenzr_mlir.model.process_bound import may_be_process_bound, require_self_contained
 from tenzr_mlir.model.shardings import Meshes, partition_count
@@ -27,7 +28,9 @@ from tenzr_mlir.support.gc_pause import collector_paused
 if TYPE_CHECKING:
     from jax.export import Exported
 
+    from tenzr_mlir.api.vjp import PartialVjp
     from tenzr_mlir.model.export_metadata import ExportMetadata
+    from tenzr_mlir.runtime.axis_types import FlatFunction
     from tenzr_mlir.runtime.runner import Runner
 
 
@@ -47,9 +50,22 @@ class Artifact:
     """The file that it was read from, for error messages."""
     resolution: Resolution | None = None
     """What each rule won, if `shard` made it in this process."""
-    compiler_options: Mapping[str, Any] | None = None
-    """What `tz.jit` was given for XLA. They hold for calls, and no file keeps them."""
+    jit_options: Mapping[str, Any] = field(default_factory=dict)
+    """The `compiler_options` that `tz.jit` was given. They hold for calls; no file keeps them."""
+    partial_vjp: PartialVjp | None = None
+    """Set by `tz.jit`, which has the source function to differentiate."""
     _runners: dict[Any, Runner] = field(default_factory=dict, init=False)
+
+    @classmethod
+    def of_export(cls, exported: Exported, paths: Sequence[str] = ()) -> Artifact:
+        """Opens an export. `paths` overrides those of its first arguments."""
+        from tenzr_mlir.model.export_metadata import metadata_of
+
+        metadata = metadata_of(exported)
+        named = metadata.export_signature._replace(paths=paths)
+        return cls(
+            bytes(exported.mlir_module_serialized), replace(metadata, export_signature=named)
+        )
 
     def parse(self, context: ir.Context | None = None) -> ir.Module:
         """Returns a new module, in a context of its own unless one is given."""
@@ -145,18 +161,55 @@ class Artifact:
             return make_exported(self.code, self.metadata, signature, has_partial_sums)
 
     @cached_property
+    def compiler_options(self) -> Mapping[str, Any]:
+        """What a call is compiled with: the options of its plan, and those of `tz.jit`."""
+        if OPTIONS_RECORD.encode() not in self.code:  # most modules need no parse
+            return self.jit_options
+        module = self.parse()
+        with located(self.name):
+            return {**recorded_options(module.operation), **self.jit_options}
+
+    @cached_property
+    def runnable(self) -> Exported:
+        """`exported` with the guards that this jaxlib needs. One that would abort is refused."""
+        from tenzr_mlir.api.runnable import runnable
+
+        exported = self.exported
+        with located(self.name), collector_paused():
+            return runnable(exported, is_guarded=self.resolution is not None)
+
+    @cached_property
+    def _differentiable(self) -> FlatFunction:
+        from tenzr_mlir.api.vjp import differentiable
+
+        return differentiable(self.runnable, self.partial_vjp)
+
+    @cached_property
     def default_runner(self) -> Runner:
         """The runner for a caller who neither passes a mesh nor has set one."""
         return self.runner(None)
 
     def runner(self, jax_mesh: Any = None) -> Runner:
         """Returns what runs the module on the given JAX mesh, or else on the current one."""
-        from tenzr_mlir.runtime.runner import Runner, runtime_mesh
+        from tenzr_mlir.runtime.runner import runtime_mesh
 
         mesh = runtime_mesh(self.signature.mesh, self.exported.nr_devices, jax_mesh)
         if mesh not in self._runners:
-            donated = [each.index for each in self.signature.arguments if each.donated]
-            self._runners[mesh] = Runner(
-                self.exported, mesh, donated, options=self.compiler_options
-            )
+            self._runners[mesh] = self.new_runner(mesh)
         return self._runners[mesh]
+
+    def new_runner(
+        self, mesh: Any, cast: Callable[[FlatFunction], FlatFunction] | None = None
+    ) -> Runner:
+        """Makes a runner. `cast` makes a call's arguments and results typed on the mesh."""
+        from tenzr_mlir.runtime.runner import Runner
+
+        return Runner(
+            self.runnable,
+            mesh,
+            donated=[argument.index for argument in self.signature.arguments if argument.donated],
+            transformable=self._differentiable,
+            cast=cast,
+            options=self.compiler_options,
+            needs_options=bool(self.jit_options),
+        )

@@ -1,13 +1,12 @@
 """Chooses the mesh for each call of a `Program`, and keeps one runner for each.
 
-The caller's mesh is the one given as `mesh=`, else the one set by `jax.set_mesh`, else a mesh with
-Explicit axes that the inputs are on. The results are on that mesh if it has the program's axes, or
-if it has as many devices and either side has Explicit axes. Otherwise the program runs on the
-plan's devices.
+The caller's mesh is the one given as `mesh=`, else the one set by `jax.set_mesh`, else the one that
+the inputs are on. The results are on that mesh if it has the program's axes, or if it has as many
+devices and either side has Explicit axes. Otherwise the program runs on the plan's devices.
 """
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -26,6 +25,7 @@ from tenzr_mlir.runtime.axis_types import (
 )
 from tenzr_mlir.runtime.runner import Runner, concrete_ambient_mesh, require_same_axes, runtime_mesh
 from tenzr_mlir.sharding import Mesh
+from tenzr_mlir.sharding.mesh import custom_order, same_axes
 from tenzr_mlir.sharding.named import undivided
 from tenzr_mlir.support.errors import located
 
@@ -46,13 +46,9 @@ class Dispatcher:
             args = tuple(jax.tree.leaves(args))
         leaves, tree = _flatten((args, kwargs))
         if tree != self._exported.in_tree:
-            with self._runner_for(leaves, mesh).settings(is_tracing=True):
+            with self.runner_for(leaves, mesh).settings(is_tracing=True):
                 self._exported.call(*args, **kwargs)  # raises, and lists the differences
-        return self.call_flat(leaves, mesh)
-
-    def call_flat(self, leaves: Sequence[Any], mesh: Any) -> Any:
-        """Takes the flattened arguments, and returns the results as a pytree."""
-        return self._exported.out_tree.unflatten(self._runner_for(leaves, mesh).run_flat(leaves))
+        return self._exported.out_tree.unflatten(self.runner_for(leaves, mesh).run_flat(leaves))
 
     def in_shardings(self, mesh: Any) -> Any:
         args, kwargs = self._exported.in_tree.unflatten(self._shardings(_ARGUMENTS, mesh))
@@ -66,7 +62,7 @@ class Dispatcher:
         own, stated = self._artifact.signature.mesh, named_shardings(self._exported)[side]
         if isinstance(given, AbstractMesh):
             require_same_axes(own, self._exported.nr_devices, given)
-        mesh = given if isinstance(given, AbstractMesh) else self._runner_for((), given).mesh
+        mesh = given if isinstance(given, AbstractMesh) else self.runner_for((), given).mesh
         if mesh is None:
             mesh = jax.sharding.Mesh(jax.local_devices()[:1], ("device",))
         return [
@@ -81,13 +77,26 @@ class Dispatcher:
             for number, each in enumerate(named_shardings(self._exported)[side])
         ]
 
-    def _runner_for(self, leaves: Sequence[Any], mesh: Any) -> Runner:
+    def runner_for(self, leaves: Sequence[Any], mesh: Any) -> Runner:
+        """Returns the runner for these flattened arguments, and the mesh that the caller gave."""
         if mesh is not None:
             return self._runner_on(mesh)
         if not (ambient := get_abstract_mesh()).empty:
             return self._runner_near(concrete_ambient_mesh() or ambient)
-        if (of_inputs := _explicit_mesh_of(leaves)) is not None:
-            return self._runner_near(of_inputs)
+        if (of_inputs := _mesh_of(leaves)) is None:
+            return self._artifact.default_runner
+        if (runner := self._runners.get(("inputs", of_inputs))) is None:
+            runner = self._runners["inputs", of_inputs] = self._runner_for_inputs_on(of_inputs)
+        return runner
+
+    def _runner_for_inputs_on(self, mesh: Any) -> Runner:
+        """Runs where the inputs are, as `jax.jit` does, unless the plan names its devices."""
+        if mesh.explicit_axes:
+            return self._runner_near(mesh)
+        planned = self._artifact.signature.mesh
+        is_free = isinstance(mesh, jax.sharding.Mesh) and planned and not custom_order(planned)
+        if planned and is_free and same_axes(Mesh(mesh), planned):
+            return self._runner_on(mesh)
         return self._artifact.default_runner
 
     def _runner_on(self, mesh: Any) -> Runner:
@@ -117,11 +126,8 @@ class Dispatcher:
         if any(map(has_partial_sums, (*inputs, *outputs))):
             return None
         specs = self._specs_on(mesh, _RESULTS)
-        call = across_axis_types(self._exported, own, mesh.abstract_mesh, specs)
-        donated = [each.index for each in self._artifact.signature.arguments if each.donated]
-        return Runner(
-            self._exported, mesh, donated, call=call, options=self._artifact.compiler_options
-        )
+        cast = partial(across_axis_types, self._exported, own, mesh.abstract_mesh, specs)
+        return self._artifact.new_runner(mesh, cast)
 
     @cached_property
     def _propagated(self) -> list[list[Any]]:
@@ -152,11 +158,11 @@ def _auto_mesh(mesh: Mesh) -> AbstractMesh:
     return AbstractMesh(tuple(mesh.shape), tuple(mesh.axis_names), axis_types=types)
 
 
-def _explicit_mesh_of(leaves: Sequence[Any]) -> Any:
-    """Returns the mesh of the first input that is on one, if it has Explicit axes; else None."""
+def _mesh_of(leaves: Sequence[Any]) -> Any:
+    """Returns the mesh of the first input that is on one, or None."""
     for leaf in leaves:
         typed = leaf.aval if isinstance(leaf, jax.core.Tracer) else leaf
         mesh = getattr(getattr(typed, "sharding", None), "mesh", None)
         if mesh is not None and not mesh.empty:
-            return mesh if mesh.explicit_axes else None
+            return mesh
     return None

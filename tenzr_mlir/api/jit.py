@@ -1,51 +1,45 @@
 """`jax.jit` with a plan: exporting, sharding and running in one call.
 
-A call finds its `Program` by its signature, and on a miss exports the function and shards that.
-The arguments are flattened once, and the program's executable takes those leaves, so that a
-repeated call does little more in Python than JAX's own does in C++.
+JAX decides when to trace, and this file has no list of what a trace depends on. A call first goes
+to a jitted function that reads none of its arguments, and returns a new `_Signature` whenever JAX
+traces it. So JAX's cache finds the signature, in C++, and forgets it when it forgets any trace.
+
+A new signature traces the user's function without the inputs' shardings. That may be in JAX's
+cache too, as when a step first gets NumPy arrays and then its own results. A jaxpr that was seen
+before keeps its program.
 """
 
-import inspect
-from collections.abc import Callable, Hashable, Iterable
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
 from functools import partial, update_wrapper, wraps
-from operator import attrgetter
 from types import MethodType
 from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import jax
 
-from tenzr_mlir.api.program import Program, artifact_of, dispatcher_of
-from tenzr_mlir.api.shard import shard
-from tenzr_mlir.kernels import cudnn, pallas
+from tenzr_mlir.api.jit_options import check_options, mesh_to_run_on
+from tenzr_mlir.api.jit_program import ShardedTrace, shard_trace
+from tenzr_mlir.api.program import Program, dispatcher_of
 from tenzr_mlir.plan.plan import Plan, as_plan
-from tenzr_mlir.runtime.tracing import Call, export_to_run
+from tenzr_mlir.runtime import nnx_state
+from tenzr_mlir.runtime.arguments import Call, Places, static_places
+from tenzr_mlir.runtime.nnx_state import Objects, Updated
+from tenzr_mlir.runtime.runner import is_under_trace
+from tenzr_mlir.runtime.tracing import Trace, platform_for, trace_to_run
 from tenzr_mlir.support.errors import TenzrError
 
-# An export does not record these, so they would be dropped without a word.
-_UNSUPPORTED_OPTIONS = ("backend", "device")
-_OUTER_OPTIONS = (
-    "compiler_options",
-    "donate_argnames",
-    "donate_argnums",
-    "static_argnames",
-    "static_argnums",
-)
-_flatten = jax.tree_util.default_registry.flatten
-_type_key = attrgetter("shape", "dtype", "weak_type")
-# The settings that change what a function traces to, and that programs switch while they run.
-_settings_key = attrgetter(
-    "jax_default_matmul_precision",
-    "jax_default_prng_impl",
-    "jax_enable_x64",
-    "jax_threefry_partitionable",
-)
+_config: Any = jax.config
+_STATIC = ("static_argnames", "static_argnums")
+_DONATED = ("donate_argnames", "donate_argnums")
 
 
 def jit(
     function: Callable[..., Any], plan: Plan, mesh: Any = None, **jit_options: Any
 ) -> "ShardedFunction":
     """Compiles a function as `jax.jit` does, and shards it as a plan says.
+
+    What the function does to Flax NNX objects among its arguments is carried back, as by `nnx.jit`.
 
     Args:
         function: The function, written as for one device.
@@ -62,10 +56,17 @@ def jit(
     """
     if not callable(function):
         raise TenzrError(f"Expected a function, not {type(function).__name__}.")
-    for name in _UNSUPPORTED_OPTIONS:
-        if jit_options.get(name) is not None:
-            raise TenzrError(f"tz.jit does not take {name}. The mesh says where it runs.")
-    return ShardedFunction(function, as_plan(plan), mesh, jit_options)
+    plan = as_plan(plan)
+    check_options(jit_options, plan)
+    return ShardedFunction(function, plan, mesh_to_run_on(jit_options, plan, mesh), jit_options)
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True, eq=False)
+class _Signature:
+    """Stands for all the calls that JAX would trace once. It lives as long as JAX's cache of it."""
+
+    static: Places
 
 
 class ShardedFunction:
@@ -75,19 +76,36 @@ class ShardedFunction:
         self, function: Callable[..., Any], plan: Plan, mesh: Any, jit_options: dict[str, Any]
     ) -> None:
         update_wrapper(self, function, updated=())
+        self._function, self._plan, self._mesh = function, plan, mesh
         self._options = jit_options
-        of_the_trace: dict[str, Any] = {**jit_options, "compiler_options": None}
-        self._jitted = jax.jit(function, **of_the_trace)
-        self._plan, self._mesh = plan, mesh
-        self._static = _StaticArguments(
-            function, jit_options.get("static_argnums"), jit_options.get("static_argnames")
+        self._trace_options: dict[str, Any] = {**jit_options, "compiler_options": None}
+        self._jitted: Any = jax.jit(function, **self._trace_options)
+        self._signature_of = _signature_finder(function, _only(jit_options, *_STATIC))
+        # For each signature, by NNX's graph of the arguments. None is for calls that neither take
+        # nor return NNX objects.
+        self._found: WeakKeyDictionary[_Signature, dict[Hashable, ShardedTrace]] = (
+            WeakKeyDictionary()
         )
-        self._programs: dict[Hashable, Program] = {}
-        self._latest: tuple[object, Any] = None, None  # a call's description, and its program
+        # What is in `_found` keeps these alive.
+        self._functionals: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
+        self._by_jaxpr: WeakValueDictionary[Hashable, ShardedTrace] = WeakValueDictionary()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        program, leaves = self._find(args, kwargs)
-        return dispatcher_of(program).call_flat(leaves, self._mesh)
+        if _config.jax_disable_jit:
+            return self._function(*args, **kwargs)
+        if is_under_trace():  # where a call would add an op to the enclosing function
+            signature, call = self._traced_signature(args, kwargs)
+        else:
+            signature = self._signature_of(*args, **kwargs)
+            call = Call(args, kwargs, signature.static)
+        if (sharded := self._found.get(signature, {}).get(None)) is not None:
+            return self._run(sharded, call)
+        with nnx_state.tracked(call) as objects:
+            sharded = self._find(signature, call, objects)
+            results = self._run(sharded, call)
+            return (
+                objects.update(sharded.changes, results) if objects and sharded.changes else results
+            )
 
     def program(self, *shapes: Any, **keyword_shapes: Any) -> Program:
         """Shards the function for these inputs, without compiling it or needing the devices.
@@ -102,9 +120,42 @@ class ShardedFunction:
         Raises:
             TenzrError: The function cannot be exported, or the plan does not fit it.
         """
-        return self._find(shapes, keyword_shapes)[0]
+        signature, call = self._traced_signature(shapes, keyword_shapes)
+        with nnx_state.tracked(call) as objects:
+            return self._find(signature, call, objects).program
 
-    def lower(self, *shapes: Any, **keyword_shapes: Any) -> jax.stages.Lowered:
+    def trace(self, *shapes: Any, **keyword_shapes: Any) -> Any:
+        """Traces the sharded function ahead of time, as a jitted function's `trace` does.
+
+        Args:
+            *shapes: The function's arguments, as arrays or as `jax.ShapeDtypeStruct`s.
+            **keyword_shapes: Its keyword arguments, likewise.
+
+        Returns:
+            JAX's `Traced`. For a function that changes or returns NNX objects it is wrapped, so
+            that calling the compiled function updates them.
+
+        Raises:
+            TenzrError: The plan does not fit the function, or there are too few devices.
+        """
+        signature, call = self._traced_signature(shapes, keyword_shapes)
+        with nnx_state.tracked(call) as objects:
+            sharded = self._find(signature, call, objects)
+        runner = dispatcher_of(sharded.program).runner_for(call.leaves(), self._mesh)
+
+        @wraps(self._function)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            results = runner.stage(Call(args, kwargs, call.static).leaves())
+            return sharded.out_tree.unflatten(results)
+
+        options = _only(self._options, *_STATIC, *_DONATED, "in_shardings", "keep_unused")
+        jitted = jax.jit(run, compiler_options=runner.options, **options)
+        traced: Any = jitted.trace(*shapes, **keyword_shapes)
+        if objects and sharded.changes:
+            traced = nnx_state.Stage(traced, objects.graphdef, sharded.changes)
+        return traced
+
+    def lower(self, *shapes: Any, **keyword_shapes: Any) -> Any:
         """Lowers the sharded function ahead of time, as a jitted function's `lower` does.
 
         Args:
@@ -112,103 +163,101 @@ class ShardedFunction:
             **keyword_shapes: Its keyword arguments, likewise.
 
         Returns:
-            JAX's own object, whose `compile()` gives an executable and its `memory_analysis()`.
+            `trace(...).lower()`, whose `compile()` gives an executable and its `memory_analysis()`.
 
         Raises:
             TenzrError: The plan does not fit the function, or there are too few devices.
         """
-        program = self.program(*shapes, **keyword_shapes)
-        outer = {name: each for name, each in self._options.items() if name in _OUTER_OPTIONS}
-        # The enclosing jit takes the compiler's options, which JAX refuses in a nested one.
-        inner = Program(replace(artifact_of(program), compiler_options=None))
+        return self.trace(*shapes, **keyword_shapes).lower()
 
-        @wraps(vars(self)["__wrapped__"])
-        def call(*args: Any, **kwargs: Any) -> Any:
-            leaves, _ = _flatten(self._static.split(args, kwargs)[1])
-            return dispatcher_of(inner).call_flat(leaves, self._mesh)
+    def eval_shape(self, *shapes: Any, **keyword_shapes: Any) -> Any:
+        """Finds the shapes of the results, without applying the plan or needing the devices.
 
-        return jax.jit(call, **outer).lower(*shapes, **keyword_shapes)
+        Args:
+            *shapes: The function's arguments, as arrays or as `jax.ShapeDtypeStruct`s.
+            **keyword_shapes: Its keyword arguments, likewise.
+
+        Returns:
+            The results' pytree, with a `jax.ShapeDtypeStruct` for each.
+        """
+        _, call = self._traced_signature(shapes, keyword_shapes)
+        with nnx_state.tracked(call) as objects:
+            results = self._trace(call, objects).traced.out_info
+        return results.result if objects else results
+
+    def clear_cache(self) -> None:
+        """Forgets every trace and program, so that the next call makes them again."""
+        for jitted in (self._signature_of, self._jitted, *self._functionals.values()):
+            jitted.clear_cache()
+        self._found.clear()
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
     def __repr__(self) -> str:
-        return f"<tz.jit of {vars(self)['__wrapped__']!r}>"
+        return f"<tz.jit of {self._function!r}>"
 
-    def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Program, list[Any]]:
-        """Returns the program for a call, and the call's flattened dynamic arguments."""
-        static, dynamic = self._static.split(args, kwargs)
-        leaves, tree = _flatten(dynamic)
+    def _traced_signature(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[_Signature, Call]:
+        """Finds the signature by the slower way, which also takes shapes and tracers."""
+        signature = self._signature_of.trace(*args, **kwargs).out_info
+        return signature, Call(args, kwargs, signature.static)
+
+    def _run(self, sharded: ShardedTrace, call: Call) -> Any:
+        leaves = call.leaves()
+        runner = dispatcher_of(sharded.program).runner_for(leaves, self._mesh)
         try:
-            # An array has its type at hand, and `jax.typeof` takes many times as long to return it.
-            types = [getattr(leaf, "aval", None) or jax.typeof(leaf) for leaf in leaves]
-            # A step's results have the very same type objects each time, so comparing a call with
-            # the one before is several times quicker than hashing it.
-            call, (latest, program) = (static, tree, _settings_key(jax.config), types), self._latest
-            if call == latest:
-                self._latest = call, program
-                return program, leaves
-            key = (*call[:-1], *map(_type_key, types))
-            program = self._programs.get(key)
-        except TypeError:
-            self._jitted.trace(*args, **kwargs)  # JAX's own error names the argument
+            results = runner.run_flat(leaves)
+        except FloatingPointError:
+            # Under jax.debug_nans, run it op by op as jax.jit does, to find the op at fault.
+            sharded.trace.jitted.__wrapped__(*call.args, **call.kwargs)
             raise
-        if program is None:
-            targets = [*cudnn.TARGETS, *pallas.TARGETS, *(k.target for k in self._plan.kernels)]
-            retyped = partial(self._static.map_others, args, kwargs)
-            exported = export_to_run(self._jitted, retyped, targets, self._mesh)
-            artifact = artifact_of(shard(exported, self._plan))
-            artifact = replace(artifact, compiler_options=self._options.get("compiler_options"))
-            program = self._programs[key] = Program(artifact)
-        self._latest = call, program
-        return program, leaves
+        return sharded.out_tree.unflatten(results)
+
+    def _find(self, signature: _Signature, call: Call, objects: Objects | None) -> ShardedTrace:
+        graphdef = objects.graphdef if objects else None
+        found = self._found.setdefault(signature, {})
+        if (sharded := found.get(graphdef)) is not None:
+            return sharded
+        trace, platform = self._trace(call, objects), platform_for(self._mesh)
+        key = (trace.traced.jaxpr, trace.traced.donate_argnums, platform)
+        if (sharded := self._by_jaxpr.get(key)) is None:
+            sharded = shard_trace(trace, self._plan, platform, self._options, objects is not None)
+        self._by_jaxpr[key] = found[graphdef] = sharded
+        if sharded.changes is None and not (objects and objects.nodes):
+            found[None] = sharded
+        return sharded
+
+    def _trace(self, call: Call, objects: Objects | None) -> Trace:
+        if objects is None:
+            return trace_to_run(self._jitted, call, self._mesh)
+        if (jitted := self._functionals.get(key := (call.static, objects.graphdef))) is None:
+            options = dict(self._trace_options)
+            if options.get("out_shardings") is not None:
+                options["out_shardings"] = Updated(options["out_shardings"], None)
+            donated = partial(_donated, self._function, _only(options, *_STATIC, *_DONATED))
+            function = nnx_state.functional(self._function, call.static, objects, donated)
+            jitted = self._functionals[key] = jax.jit(function, **options)
+        return trace_to_run(jitted, call, self._mesh)
 
 
-class _StaticArguments:
-    """The arguments that are static, by the rules of `jax.jit`."""
+def _signature_finder(function: Callable[..., Any], options: Mapping[str, Any]) -> Any:
+    """Returns a jitted function with the same parameters, which returns a call's `_Signature`."""
 
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        numbers: int | Iterable[int] | None,
-        names: str | Iterable[str] | None,
-    ) -> None:
-        self._numbers = {numbers} if isinstance(numbers, int) else set(numbers or ())
-        self._names = {names} if isinstance(names, str) else set(names or ())
-        if (numbers is None) != (names is None):  # either kind then implies the other
-            for number, each in enumerate(inspect.signature(function).parameters.values()):
-                is_named = number in self._numbers or each.name in self._names
-                if is_named and each.kind is each.POSITIONAL_OR_KEYWORD:
-                    self._numbers.add(number)
-                    self._names.add(each.name)
+    @wraps(function)
+    def new_signature(*args: Any, **kwargs: Any) -> _Signature:
+        return _Signature(static_places(args, kwargs))
 
-    def split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Hashable, Call]:
-        """Returns a key for the static arguments, and the others as `(args, kwargs)`."""
-        if not self._numbers and not self._names:
-            return (), (args, kwargs)
-        numbers = self._numbers_in(args)
-        static = [
-            *((number, each) for number, each in enumerate(args) if number in numbers),
-            *((name, kwargs[name]) for name in sorted(self._names.intersection(kwargs))),
-        ]
-        dynamic = (
-            tuple(each for number, each in enumerate(args) if number not in numbers),
-            {name: each for name, each in kwargs.items() if name not in self._names},
-        )
-        # 1, 1.0 and True are equal, but do not trace alike.
-        return tuple((place, type(each), each) for place, each in static), dynamic
+    return jax.jit(new_signature, **options)
 
-    def map_others(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], change: Callable[[Any], Any]
-    ) -> Call:
-        """Returns the call with each leaf of its dynamic arguments changed."""
-        static = self._numbers_in(args) | self._names
 
-        def changed(place: int | str, argument: Any) -> Any:
-            return argument if place in static else jax.tree.map(change, argument)
+def _donated(function: Callable[..., Any], options: Mapping[str, Any], call: Call) -> list[bool]:
+    """Asks JAX which leaves of a call the options donate."""
+    with jax.debug_nans(False):  # it turns donation off, but shares its traces with other calls
+        traced = _signature_finder(function, options).trace(*call.args, **call.kwargs)
+    return [leaf.donated for leaf in jax.tree.leaves(traced.args_info)]
 
-        positional = tuple(changed(*each) for each in enumerate(args))
-        return positional, {name: changed(name, each) for name, each in kwargs.items()}
 
-    def _numbers_in(self, args: tuple[Any, ...]) -> set[int]:
-        return {number + len(args) * (number < 0) for number in self._numbers}
+def _only(options: Mapping[str, Any], *names: str) -> dict[str, Any]:
+    return {name: options[name] for name in names if name in options}

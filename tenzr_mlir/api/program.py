@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from tenzr_mlir.api.artifact import Artifact
@@ -67,6 +69,11 @@ class Program:
         """What each rule won, if `shard` has just made this program."""
         return self._artifact.resolution
 
+    @property
+    def compiler_options(self) -> Mapping[str, Any]:
+        """The options for XLA that a call is compiled with. `shard` takes them from the plan."""
+        return MappingProxyType(self._artifact.compiler_options)
+
     def to_module(self, context: ir.Context | None = None) -> ir.Module:
         """Parses the module. Changing the result does not change the program.
 
@@ -117,7 +124,7 @@ class Program:
         Raises:
             TenzrError: JAX could not run it, as when an axis does not divide an argument.
         """
-        return self._artifact.exported
+        return self._artifact.runnable
 
     def to_gspmd(self) -> Program:
         """Converts the shardings for consumers without Shardy.
@@ -168,7 +175,7 @@ class Program:
             from tenzr_mlir.model.export_metadata import serialize
 
             stored = self._artifact.metadata.vjp_order if self._artifact.metadata else 0
-            data = serialize(self.to_exported(), stored if vjp_order is None else vjp_order)
+            data = serialize(self._artifact.exported, stored if vjp_order is None else vjp_order)
         elif vjp_order:
             raise TenzrError(f"{path}: only a .jaxexport file can hold a VJP.")
         else:

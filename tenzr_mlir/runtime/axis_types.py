@@ -27,32 +27,27 @@ def export_mesh(exported: Any) -> AbstractMesh | None:
     return next((each.mesh for each in (*inputs, *outputs) if each is not None), None)
 
 
-def flat_call(exported: Any) -> FlatFunction:
-    """Returns `exported.call` as a function from flattened arguments to flattened results."""
-
-    def call(*leaves: Any) -> list[Any]:
-        args, kwargs = exported.in_tree.unflatten(leaves)
-        return jax.tree.leaves(exported.call(*args, **kwargs))
-
-    return call
-
-
 def across_axis_types(
-    exported: Any, own: AbstractMesh, caller: AbstractMesh, result_specs: Sequence[PartitionSpec]
+    exported: Any,
+    own: AbstractMesh,
+    caller: AbstractMesh,
+    result_specs: Sequence[PartitionSpec],
+    inner: FlatFunction,
 ) -> FlatFunction:
-    """Returns `flat_call(exported)` with arguments and results that are typed on `caller`.
+    """Returns `inner` with arguments and results that are typed on `caller`.
 
     Args:
         exported: What to call.
         own: The export's mesh.
         caller: The caller's mesh, of as many devices.
         result_specs: A spec on `caller` for each result, since a type cannot be left open.
+        inner: Calls the export on flattened arguments.
     """
     argument_specs = [spec_on(own, each) or jax.P() for each in named_shardings(exported)[0]]
 
     def call(*leaves: Any) -> list[Any]:
         with use_abstract_mesh(own):
-            results = flat_call(exported)(*_cast(leaves, own, argument_specs))
+            results = inner(*_cast(leaves, own, argument_specs))
         with use_abstract_mesh(caller):
             return _cast(results, caller, result_specs)
 

@@ -1,20 +1,22 @@
 """Places inputs on a mesh, and calls an Exported there."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import jax
-from jax.sharding import get_abstract_mesh
 
 from tenzr_mlir.model.export_metadata import named_shardings
-from tenzr_mlir.runtime.axis_types import FlatFunction, export_mesh, flat_call, is_open, spec_on
+from tenzr_mlir.runtime.axis_types import FlatFunction, export_mesh, is_open, spec_on
+from tenzr_mlir.runtime.gradient import flat_call
 from tenzr_mlir.sharding import Mesh
 from tenzr_mlir.sharding.mesh import describe_mesh, same_axes
-from tenzr_mlir.support.errors import TenzrError
+from tenzr_mlir.support.errors import TenzrError, warn
 
 _WIDE_DTYPES = ("int64", "uint64", "float64", "complex128")  # JAX narrows these unless x64 is on
+# A compiler may refuse the options of another, and a plan for GPUs can be tried on CPU devices.
+_OPTION_PREFIXES = {"cpu": "xla_cpu_", "gpu": "xla_gpu_", "tpu": "xla_tpu_"}
 
 
 class Runner:
@@ -22,14 +24,17 @@ class Runner:
 
     Args:
         exported: What to run.
-        mesh: The devices, or None for a program of one device. With `call` it may be
+        mesh: The devices, or None for a program of one device. With `cast` it may be
             abstract, for calls under a trace.
         donated: The numbers of the flattened arguments whose buffers the program may reuse.
         pin_results: Whether to pass the export's result shardings to `jax.jit`. Without them, each
             result keeps the sharding that the module itself gives it.
-        call: Replaces `flat_call(exported)` by a function whose arguments and results are typed on
-            `mesh`. Without it, they have the export's axes and axis types.
+        transformable: Replaces `flat_call(exported)` under JAX's transformations.
+        cast: Makes either function take and return arrays that are typed on `mesh`. Without it,
+            they have the export's axes and axis types.
         options: The `compiler_options` of `jax.jit`.
+        needs_options: Whether to refuse a call that cannot have them, as `jax.jit` does. Otherwise
+            it warns, since a plan with options must still work inside a larger function.
     """
 
     def __init__(
@@ -38,49 +43,53 @@ class Runner:
         mesh: Any,
         donated: Sequence[int] = (),
         pin_results: bool = True,
-        call: FlatFunction | None = None,
+        transformable: FlatFunction | None = None,
+        cast: Callable[[FlatFunction], FlatFunction] | None = None,
         options: Mapping[str, Any] | None = None,
+        needs_options: bool = False,
     ) -> None:
         self._exported = exported
+        call = flat_call(exported)
+        transformable = transformable or call
         inputs, outputs = named_shardings(exported)
-        if call is None:
-            call, own = flat_call(exported), export_mesh(exported)
-            self._mesh = mesh if mesh is None or own is None else _reshaped(mesh, own)
-            inputs, outputs = ([self._concrete(s) for s in side] for side in (inputs, outputs))
-        else:
+        if cast is not None:
+            call, transformable = cast(call), cast(transformable)
             # An abstract mesh places nothing: the enclosing jit has the devices.
             self._mesh = mesh if isinstance(mesh, jax.sharding.Mesh) else None
             inputs, outputs = ([self._retyped(s) for s in side] for side in (inputs, outputs))
+        else:
+            own = export_mesh(exported)
+            self._mesh = mesh if mesh is None or own is None else _reshaped(mesh, own)
+            inputs, outputs = ([self._concrete(s) for s in side] for side in (inputs, outputs))
         self._shardings = inputs
         avals = (*exported.in_avals, *exported.out_avals)
         self._needs_x64 = any(str(aval.dtype) in _WIDE_DTYPES for aval in avals)
-
-        # If every argument is open, an unused scalar on the mesh tells JAX which devices to use.
-        self._replicated = self._mesh and jax.NamedSharding(self._mesh, jax.P())
-        self._anchor = False if self._mesh and not any(self._shardings) else None
-
-        def program(_anchor: Any, *leaves: Any) -> list[Any]:
-            return call(*leaves)
-
-        anchored = None if self._anchor is None else self._replicated
+        self._options = _for_platform(options or {}, self._mesh)
+        jit = partial(
+            jax.jit,
+            call,
+            in_shardings=tuple(inputs),
+            out_shardings=[sharding if pin_results else None for sharding in outputs],
+            compiler_options=self._options,
+        )
+        self._jitted = jit(donate_argnums=list(donated))
+        self._debugged = jit()  # to find a NaN, JAX runs it again on the same arguments
         # Under `jax.grad`, out_shardings would refuse a cotangent that is sharded otherwise.
         # `Exported.call` constrains the arguments and results anyway.
-        jit = partial(
-            jax.jit, keep_unused=True, compiler_options=dict(options) if options else None
-        )
-        self._traced = jit(program, in_shardings=(anchored, *(None for _ in inputs)))
-        self._jitted = jit(
-            program,
-            in_shardings=(anchored, *self._shardings),
-            out_shardings=[each if pin_results else None for each in outputs],
-            donate_argnums=[number + 1 for number in donated],
-        )
-        self._is_explicit = self._mesh is not None and bool(self._mesh.explicit_axes)
+        self._staged = jax.jit(self._on_devices(call))
+        self._nested = jax.jit(traced := self._on_devices(transformable))
+        self._transformed = jax.jit(traced, compiler_options=self._options)
+        self._needs_options, self._has_warned = needs_options, False
         has_effects = exported.ordered_effects or exported.unordered_effects
         switches_x64 = self._needs_x64 and not jax.config.jax_enable_x64
         self._keeps_executable = not (has_effects or switches_x64)
         self._executable: Any = None
         self._compiled_for: list[Any] | None = None  # the shardings of that executable's inputs
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The compiler options that apply on its devices."""
+        return self._options
 
     @property
     def mesh(self) -> jax.sharding.Mesh | None:
@@ -89,11 +98,12 @@ class Runner:
 
     def run_flat(self, leaves: Sequence[Any]) -> list[Any]:
         """Takes the flattened arguments, and returns the flattened results without waiting."""
-        if self._executable is not None:
+        is_traced, is_debugged = is_under_trace(), checks_for_nans()
+        if self._executable is not None and not (is_traced or is_debugged):
             # The executable places inputs far more quickly than `device_put`. If it refuses them,
             # the jitted function below either takes them or says what is wrong.
             try:
-                return list(self._executable(self._anchor, *leaves))
+                return list(self._executable(*leaves))
             except (ValueError, TypeError):
                 pass
             except jax.errors.JaxRuntimeError as error:
@@ -102,17 +112,22 @@ class Runner:
             raise TenzrError(
                 "A program takes a Ref's value, `ref[...]`, and returns its final value too."
             )
-        is_tracing = _is_under_trace() or any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
-        with self.settings(is_tracing):
-            placed = list(map(self._placed, leaves, self._shardings))
-            if is_tracing:
-                return self._call_under_trace(placed)
+        if is_traced:
+            return self._run_transformed(leaves)
+        with self.settings(), jax.disable_jit(False):
+            placed = self._placed(leaves)
+            if is_debugged:
+                return list(self._debugged(*placed))
             # An open argument may come unplaced at first, and from then on as a step left it.
-            shardings = [getattr(each, "sharding", None) for each in placed]
+            shardings = [getattr(leaf, "sharding", None) for leaf in placed]
             if self._keeps_executable and shardings != self._compiled_for:
-                self._executable = self._jitted.lower(self._anchor, *placed).compile()
+                self._executable = self._jitted.lower(*placed).compile()
                 self._compiled_for = shardings
-            return list(self._jitted(self._anchor, *placed))
+            return list(self._jitted(*placed))
+
+    def stage(self, leaves: Sequence[Any]) -> list[Any]:
+        """Is `run_flat` as the whole body of a `jax.jit`, which has been given `options`."""
+        return self._run_traced(self._staged, leaves)
 
     def compile(self, shapes: Sequence[Sequence[int]]) -> tuple[Any, list[Any]]:
         """Returns a compiled function of the flat inputs, and the sharding it wants for each."""
@@ -123,8 +138,12 @@ class Runner:
                     shapes, self._exported.in_avals, self._shardings, strict=True
                 )
             )
-            compiled: Any = self._jitted.lower(self._anchor, *inputs).compile()
-        return partial(compiled, self._anchor), list(compiled.input_shardings[0][1:])
+            compiled: Any = self._jitted.lower(*inputs).compile()
+        # The executable has no sharding for an argument that it does not read.
+        mesh = self._mesh or jax.sharding.Mesh(jax.local_devices()[:1], ("device",))
+        replicated = jax.NamedSharding(mesh, jax.P())
+        pairs = zip(compiled.input_shardings[0], self._shardings, strict=True)
+        return compiled, [chosen or stated or replicated for chosen, stated in pairs]
 
     @contextmanager
     def settings(self, is_tracing: bool = False) -> Iterator[None]:
@@ -133,7 +152,7 @@ class Runner:
             with ExitStack() as settings:
                 if self._needs_x64:
                     settings.enter_context(jax.enable_x64(True))
-                if not is_tracing and self._needs_mesh():
+                if not is_tracing and self._mesh is not None:
                     settings.enter_context(jax.set_mesh(self._mesh))
                 yield
         except TenzrError:
@@ -148,16 +167,49 @@ class Runner:
         except jax.errors.JaxRuntimeError as error:
             raise _cannot_run(error) from error
 
-    def _call_under_trace(self, leaves: Sequence[Any]) -> list[Any]:
+    def _run_transformed(self, leaves: Sequence[Any]) -> list[Any]:
+        """Calls under a trace, with the compiler options if JAX compiles the call by itself."""
         try:
-            return list(self._traced(self._anchor, *leaves))
-        except NotImplementedError as error:
-            if "call_exported" not in str(error):
+            return self._run_traced(self._transformed, leaves)
+        except TenzrError as error:
+            if "can only be passed to top-level" not in str(error):
                 raise
+        if self._needs_options:
             raise TenzrError(
-                "JAX cannot map an exported function with jax.vmap. Put the vmap inside the "
-                "function, where the plan can split its axis."
-            ) from error
+                "JAX takes compiler_options only from the outermost jax.jit. Move them from tz.jit "
+                "to a jax.jit around the whole computation."
+            )
+        if not self._has_warned:
+            self._has_warned = True
+            warn(
+                "The program is compiled as a part of the function around it, and JAX takes "
+                "compiler options only from the outermost jax.jit. Unless you have, give that one "
+                f"compiler_options=plan.compiler_options. The program's are {self._options}."
+            )
+        return self._run_traced(self._nested, leaves)
+
+    def _run_traced(self, jitted: FlatFunction, leaves: Sequence[Any]) -> list[Any]:
+        with self.settings(is_tracing=True):
+            try:
+                placed = self._placed(leaves)
+            except ValueError:
+                self._nested(*leaves)  # it names the cause, if that is a wrong shape or a jax.vmap
+                raise
+            return list(jitted(*placed))
+
+    def _on_devices(self, call: FlatFunction) -> FlatFunction:
+        """Makes a call name its devices to an enclosing jit, if no argument's sharding does."""
+        mesh, kept = self._mesh, self._exported.module_kept_var_idx
+        if mesh is None or mesh.explicit_axes or any(self._shardings[number] for number in kept):
+            return call
+
+        def program(*leaves: Any) -> list[Any]:
+            results = call(*leaves)
+            specs = (jax.P(*[jax.P.UNCONSTRAINED] * result.ndim) for result in results)
+            shardings = [jax.NamedSharding(mesh, spec) for spec in specs]
+            return list(jax.lax.with_sharding_constraint(results, shardings))
+
+        return program
 
     def _concrete(self, sharding: Any) -> Any:
         """Returns one of the export's shardings on the devices, with the export's own axes."""
@@ -171,14 +223,15 @@ class Runner:
             return None
         return sharding.update(mesh=self._mesh, spec=spec)
 
-    def _needs_mesh(self) -> bool:
-        """Whether a call must set the mesh, which is slow enough to skip where it can be."""
-        return self._mesh is not None and (self._is_explicit or not get_abstract_mesh().empty)
-
-    def _placed(self, leaf: Any, sharding: Any) -> Any:
-        if sharding is None and self._mesh and _is_elsewhere(leaf, self._mesh):
-            sharding = self._replicated
-        return leaf if sharding is None else jax.device_put(leaf, sharding)
+    def _placed(self, leaves: Sequence[Any]) -> list[Any]:
+        """Returns the arguments on the mesh, but for open ones that XLA can place itself."""
+        placed = list(leaves)
+        for number, (leaf, sharding) in enumerate(zip(leaves, self._shardings, strict=True)):
+            if sharding is None and self._mesh and _is_elsewhere(leaf, self._mesh):
+                sharding = jax.NamedSharding(self._mesh, jax.P())
+            if sharding is not None:
+                placed[number] = jax.device_put(leaf, sharding)
+        return placed
 
 
 def runtime_mesh(own: Mesh | None, devices: int, given: Any = None) -> jax.sharding.Mesh | None:
@@ -215,7 +268,7 @@ def require_same_axes(own: Mesh | None, devices: int, mesh: Any) -> None:
 
 def concrete_ambient_mesh() -> jax.sharding.Mesh | None:
     """Returns the mesh set by `jax.set_mesh`, or None if there is none or JAX is tracing."""
-    return None if _is_under_trace() or (mesh := jax.sharding.get_mesh()).empty else mesh
+    return None if is_under_trace() or (mesh := jax.sharding.get_mesh()).empty else mesh
 
 
 @contextmanager
@@ -237,13 +290,27 @@ def wait_for(results: Sequence[Any]) -> list[Any]:
         return [each.block_until_ready() for each in results]
 
 
-def _is_under_trace() -> bool:
+def is_under_trace() -> bool:
     """Whether JAX is tracing, in which case it neither tells nor sets a concrete mesh."""
     try:
         jax.sharding.get_mesh()
     except ValueError:
         return True
     return False
+
+
+def checks_for_nans() -> bool:
+    """Whether `jax.debug_nans` or `jax.debug_infs` is on."""
+    return bool(jax.debug_nans.value or jax.debug_infs.value)
+
+
+def _for_platform(options: Mapping[str, Any], mesh: jax.sharding.Mesh | None) -> dict[str, Any]:
+    """Returns the compiler options less those of other platforms than the mesh's."""
+    if not options:
+        return {}
+    platform = mesh.devices.flat[0].platform if mesh else jax.default_backend()
+    foreign = tuple(prefix for name, prefix in _OPTION_PREFIXES.items() if name != platform)
+    return {name: value for name, value in options.items() if not name.startswith(foreign)}
 
 
 def _cannot_run(error: Exception) -> TenzrError:

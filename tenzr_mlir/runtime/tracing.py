@@ -1,57 +1,148 @@
-"""Exporting a function that is about to run in this process.
+"""Tracing and exporting a function that is about to run in this process.
 
-A plan is written for the function as one device would run it. So the caller's mesh, and the
-shardings of the inputs, are hidden while it is traced. Otherwise JAX would demand sharding
-annotations on Explicit axes, and would leave cuDNN's attention to a partitioner in Python.
+A plan is written for the function as one device would run it. So the function is traced without
+the shardings of its inputs, and sees the caller's mesh with Auto axes and no devices. Otherwise JAX
+would demand sharding annotations on Explicit axes, and would leave cuDNN's attention to a
+partitioner in Python. Only a function that depends on those types is traced with them.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import jax
 from jax.export import DisabledSafetyCheck, Exported
-from jax.sharding import get_abstract_mesh, use_abstract_mesh
+from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
+from jax.interpreters.ad import zeros_like_aval
+from jax.sharding import AbstractMesh, AxisType, get_abstract_mesh, use_abstract_mesh
 
 from tenzr_mlir.ir.ops import CUSTOM_CALLS, attribute_value, nested_ops
+from tenzr_mlir.model.paths import path_of
+from tenzr_mlir.runtime.arguments import Call
+from tenzr_mlir.runtime.gradient import Activity
 from tenzr_mlir.runtime.runner import concrete_ambient_mesh
 from tenzr_mlir.support.errors import TenzrError
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]
-"""The positional and the keyword arguments."""
+_NO_MESH = AbstractMesh((), ())
+_ABOUT_THE_MESH = ("mesh", "axistype", "explicit", "partitionspec")
+Context = Callable[[], AbstractContextManager[Any]]
 
 
-def export_to_run(
-    jitted: Any, retyped: Callable[[Callable[[Any], Any]], Call], targets: Iterable[str], mesh: Any
-) -> Exported:
-    """Exports a jitted function for JAX's default platform, or for a mesh of CPUs.
+@dataclass(frozen=True)
+class Trace:
+    """A jitted function that has been traced for a call. Exports reuse JAX's cache of it."""
+
+    jitted: Any
+    call: Call  # with types for its dynamic arguments
+    context: Context
+    traced: Any  # a `jax.stages.Traced`
+
+    @property
+    def argument_paths(self) -> list[str]:
+        """The path of each flattened argument. The module lacks those of the unused ones."""
+        return [path_of(name, from_jax=True) for name in self.traced.jaxpr.debug_info.arg_names]
+
+    def export(self, targets: Iterable[str], platform: str | None) -> Exported:
+        """Exports the function.
+
+        Args:
+            targets: The kernels to accept beside those that it calls, as in its gradient.
+            platform: By default, JAX's.
+        """
+        platforms = (platform,) if platform else None
+        args, kwargs = self.call.args, self.call.kwargs
+        return _exported_in(
+            self.context, lambda: _export(self.jitted, targets, platforms, args, kwargs)
+        )
+
+    def export_vjp(self, primal: Exported, activity: Activity) -> Exported:
+        """Returns what `primal.vjp()` would, but with only the active part differentiated.
+
+        The signature is the same. The other cotangents are unused, and the other results are zeros.
+        """
+        function, jaxpr = jaxpr_as_fun(self.traced.jaxpr), self.traced.jaxpr
+        count = len(jaxpr.in_avals)
+
+        def vjp(*leaves: Any) -> list[Any]:
+            arguments, cotangents = dict(enumerate(leaves[:count])), leaves[count:]
+
+            def active_part(active: dict[int, Any]) -> list[Any]:
+                results = function(*(arguments | active).values())
+                return [results[number] for number in activity.results]
+
+            _, pull_back = jax.vjp(active_part, {n: arguments[n] for n in activity.arguments})
+            (gradients,) = pull_back([cotangents[number] for number in activity.results])
+            return [
+                gradients[number] if number in gradients else zeros_like_aval(a.to_tangent_aval())
+                for number, a in enumerate(jaxpr.in_avals)
+            ]
+
+        types = [*jaxpr.in_avals, *(aval.to_tangent_aval() for aval in jaxpr.out_avals)]
+        targets = [check.is_custom_call() or "" for check in primal.disabled_safety_checks]
+        return _exported_in(
+            self.context, lambda: _export(jax.jit(vjp), targets, primal.platforms, types, {})
+        )
+
+
+def trace_to_run(jitted: Any, call: Call, mesh: Any) -> Trace:
+    """Traces a jitted function for a call, or finds that trace in JAX's cache.
 
     Args:
         jitted: The function.
-        retyped: Given a function of one leaf, returns the call with it applied to each dynamic one.
-        targets: The kernels to accept beside those that the function calls, as in its gradient.
+        call: Its arguments, as arrays or as `jax.ShapeDtypeStruct`s.
         mesh: The JAX mesh that the caller gave, if any.
     """
-    # A machine with one GPU can still try a plan on virtual CPU devices.
-    devices = mesh if isinstance(mesh, jax.sharding.Mesh) else concrete_ambient_mesh()
-    is_on_cpus = devices is not None and devices.devices.flat[0].platform == "cpu"
-    export = partial(_export, jitted, targets, ["cpu"] if is_on_cpus else None)
+    ambient, types = get_abstract_mesh(), [jax.typeof(leaf) for leaf in call.leaves()]
+    if any(isinstance(aval, jax.ref.AbstractRef) for aval in types):
+        raise TenzrError(
+            "JAX cannot export a function that takes a Ref. Pass its value, `ref[...]`, and return "
+            "the new one."
+        )
+    if ambient.manual_axes:
+        raise TenzrError("tz.jit splits a whole function, so it cannot be called in a shard_map.")
+    given = mesh.abstract_mesh if isinstance(mesh, jax.sharding.Mesh) else _NO_MESH
+    meshes = (given, ambient, *(aval.sharding.mesh for aval in types))
+    typed_on = next((candidate for candidate in meshes if not candidate.empty), _NO_MESH)
     try:
-        return _exported_in(_without_mesh, lambda: export(retyped(_unsharded)))
-    except (ValueError, RuntimeError) as error:
-        # A function that names mesh axes, as a shard_map does, can be traced only under a mesh.
-        mesh = mesh.abstract_mesh if isinstance(mesh, jax.sharding.Mesh) else get_abstract_mesh()
-        if mesh.empty or "mesh" not in str(error).lower():
+        trace = _trace(jitted, call, _unsharded, partial(_without_devices, ambient))
+        # On Explicit axes, a shard_map can take its specs from the types of its operands.
+        if not (typed_on.explicit_axes and _has_shard_map(trace.traced.jaxpr.jaxpr)):
+            return trace
+    except Exception as error:  # JAX has no one type of error for a mesh that will not do
+        if typed_on.empty or not any(word in str(error).lower() for word in _ABOUT_THE_MESH):
             raise
-    with_mesh = partial(use_abstract_mesh, mesh)
-    return _exported_in(with_mesh, lambda: export(retyped(_as_typed)))
+    return _trace(jitted, call, _as_typed, partial(use_abstract_mesh, typed_on))
 
 
-def _exported_in(
-    context: Callable[[], AbstractContextManager[Any]], export: Callable[[], Exported]
-) -> Exported:
+def platform_for(mesh: Any) -> str | None:
+    """Returns "cpu" for a caller on CPU devices, who may have a GPU too. None is JAX's default."""
+    devices = mesh if isinstance(mesh, jax.sharding.Mesh) else concrete_ambient_mesh()
+    return "cpu" if devices is not None and devices.devices.flat[0].platform == "cpu" else None
+
+
+def _trace(jitted: Any, call: Call, type_of: Callable[[Any], Any], context: Context) -> Trace:
+    with context():
+        typed = call.map(type_of)
+        traced = jitted.trace(*typed.args, **typed.kwargs)
+    is_captured = (isinstance(value, jax.core.Tracer | jax.Ref) for value in traced.jaxpr.consts)
+    if len(traced.jaxpr.in_avals) > traced.in_tree.num_leaves or any(is_captured):
+        raise TenzrError(
+            "The function closes over a value that jax.grad or jax.jit is tracing, or over a Ref. "
+            "Pass that as an argument, so that the plan can name it."
+        )
+    return Trace(jitted, typed, context, traced)
+
+
+def _has_shard_map(jaxpr: Any) -> bool:
+    return any(
+        eqn.primitive.name == "shard_map" or any(map(_has_shard_map, jaxprs_in_params(eqn.params)))
+        for eqn in jaxpr.eqns
+    )
+
+
+def _exported_in(context: Context, export: Callable[[], Exported]) -> Exported:
     """Exports in a context. The VJP, which JAX exports only when it is needed, gets the same."""
     with context():
         exported = export()
@@ -59,13 +150,14 @@ def _exported_in(
 
 
 def _export(
-    jitted: Any, targets: Iterable[str], platforms: list[str] | None, call: Call
+    jitted: Any,
+    targets: Iterable[str],
+    platforms: tuple[str, ...] | None,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
 ) -> Exported:
-    args, kwargs = call
-    _refuse_captured_tracers(jitted, call)
-
     def accepting(targets: Iterable[str]) -> Exported:
-        checks = [DisabledSafetyCheck.custom_call(each) for each in targets]
+        checks = [DisabledSafetyCheck.custom_call(target) for target in targets]
         return jax.export.export(jitted, platforms=platforms, disabled_checks=checks)(
             *args, **kwargs
         )
@@ -83,38 +175,29 @@ def _export(
         if "no compatibility guarantees" not in str(error):
             raise
     # JAX guards a file against a later version's kernels, but this export never leaves the process.
-    lowered = jitted.trace(*args, **kwargs).lower(lowering_platforms=platforms and (*platforms,))
+    lowered = jitted.trace(*args, **kwargs).lower(lowering_platforms=platforms)
     ops = nested_ops(lowered.compiler_ir().operation)
     calls = (op for op in ops if op.name in CUSTOM_CALLS)
     return accepting({*targets, *(str(attribute_value(op, "call_target_name")) for op in calls)})
 
 
-def _refuse_captured_tracers(jitted: Any, call: Call) -> None:
-    # The trace is cached, so the export does not run the function again.
-    args, kwargs = call
-    traced = jitted.trace(*args, **kwargs)
-    captured = (each for each in traced.jaxpr.consts if isinstance(each, jax.core.Tracer))
-    if len(traced.jaxpr.in_avals) > traced.in_tree.num_leaves or any(True for _ in captured):
-        raise TenzrError(
-            "The function closes over a value that jax.grad or jax.jit is tracing, or over a Ref. "
-            "Pass that as an argument, so that the plan can name it."
-        )
-
-
 @contextmanager
-def _without_mesh() -> Iterator[None]:
+def _without_devices(mesh: AbstractMesh) -> Iterator[None]:
+    """Shows only the names and sizes of the mesh's axes, and the kind of its devices."""
+    auto = mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Auto))
     # JAX sets no mesh while `jax.jit` or `jax.grad` traces, so their trace is set aside too.
-    with jax.core.eval_context(), jax.set_mesh(None):
+    with jax.core.eval_context(), jax.set_mesh(None), use_abstract_mesh(auto):
         yield
 
 
-def _unsharded(leaf: Any) -> jax.ShapeDtypeStruct:
+def _unsharded(leaf: Any) -> Any:
     aval = jax.typeof(leaf)
-    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
+    return jax.core.ShapedArray(
+        aval.shape, aval.dtype, aval.weak_type, memory_space=aval.memory_space
+    )
 
 
-def _as_typed(leaf: Any) -> jax.ShapeDtypeStruct:
+def _as_typed(leaf: Any) -> Any:
     """Keeps the sharding along Explicit axes, which is a part of the leaf's type."""
     aval = jax.typeof(leaf)
-    sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None
-    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type, sharding=sharding)
+    return aval if aval.sharding.mesh.explicit_axes else _unsharded(leaf)

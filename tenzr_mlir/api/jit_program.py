@@ -1,0 +1,81 @@
+"""From a traced function to the sharded program that `tz.jit` runs for it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from jax.export import Exported
+
+from tenzr_mlir.api.artifact import Artifact
+from tenzr_mlir.api.jit_options import check_shardings_kept
+from tenzr_mlir.api.program import Program, artifact_of
+from tenzr_mlir.api.shard import shard
+from tenzr_mlir.kernels import cudnn, pallas
+from tenzr_mlir.model.export_metadata import named_shardings
+from tenzr_mlir.plan.gradient import vjp_plan
+from tenzr_mlir.plan.patterns import escape
+from tenzr_mlir.plan.plan import Plan, revised
+from tenzr_mlir.plan.rules import PathRule
+from tenzr_mlir.runtime import nnx_state
+from tenzr_mlir.runtime.gradient import Activity
+from tenzr_mlir.runtime.tracing import Trace
+from tenzr_mlir.sharding.spec import as_spec
+from tenzr_mlir.support.errors import located
+
+
+@dataclass(frozen=True, eq=False)
+class ShardedTrace:
+    trace: Trace
+    program: Program
+    out_tree: Any  # of the program's results
+    changes: nnx_state.Changes | None  # what a call does to NNX objects
+
+
+def shard_trace(
+    trace: Trace, plan: Plan, platform: str | None, options: Mapping[str, Any], is_functional: bool
+) -> ShardedTrace:
+    """Exports a trace and applies the plan.
+
+    Args:
+        trace: The function, for one signature.
+        plan: The plan.
+        platform: What to export for. By default, JAX's.
+        options: Those that `tz.jit` was given.
+        is_functional: Whether the function is from `nnx_state.functional`.
+    """
+    targets = [*cudnn.TARGETS, *pallas.TARGETS, *(kernel.target for kernel in plan.kernels)]
+    exported, changes = trace.export(targets, platform), None
+    if is_functional:
+        out_tree, changes = nnx_state.split_results(exported.out_tree)
+        exported = replace(exported, out_tree=out_tree)
+    source = Artifact.of_export(exported, trace.argument_paths)
+    has_state = changes is not None and changes.has_state
+    sharded = artifact_of(shard(Program(source), _with_state(plan, source) if has_state else plan))
+    check_shardings_kept(options, exported, sharded)
+    # Such a rule counts the values of the whole VJP, and a part of it would have others.
+    counts_backward = any(r.nth is not None and r.phase == "backward" for r in plan.values)
+    artifact = replace(
+        sharded,
+        jit_options=options.get("compiler_options") or {},
+        partial_vjp=None if counts_backward else partial(_partial_vjp, trace, plan),
+    )
+    return ShardedTrace(trace, Program(artifact), exported.out_tree, changes)
+
+
+def _with_state(plan: Plan, source: Artifact) -> Plan:
+    """Adds last rules, which shard each updated array as the one that it replaces."""
+    shapes = {argument.path: argument.shape for argument in source.signature.arguments}
+    results = dict(plan.results)
+    for result in source.signature.results:
+        root, _, path = result.path.partition("/")
+        if root == nnx_state.STATE and shapes.get(path) == result.shape:
+            results.setdefault(escape(result.path), PathRule(like=escape(path), optional=True))
+    return revised(plan, results=results)
+
+
+def _partial_vjp(trace: Trace, plan: Plan, primal: Exported, activity: Activity) -> Exported:
+    specs = ([s and as_spec(s.spec) for s in side] for side in named_shardings(primal))
+    source = Artifact.of_export(trace.export_vjp(primal, activity), trace.argument_paths)
+    with located("In the VJP"):
+        return shard(Program(source), vjp_plan(plan, *specs)).to_exported()

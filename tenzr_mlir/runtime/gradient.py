@@ -1,0 +1,92 @@
+"""Calling an Exported under JAX's transformations, with the gradient that `jax.jit` would give.
+
+JAX tracks which cotangents are zero, and skips their part of the backward pass. `Exported.call`
+passes arrays of zeros instead, and 0 * inf is NaN: a metric such as the norm of a zero weight then
+ruins the gradient of the loss beside it. Here the backward pass asks for a VJP that is made for the
+cotangents that it has.
+"""
+
+from collections.abc import Callable, Set
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+from jax.interpreters.ad import zeros_like_aval
+
+from tenzr_mlir.runtime.axis_types import FlatFunction
+from tenzr_mlir.runtime.opaque import opaque
+
+
+class Activity(NamedTuple):
+    """What takes part in a gradient, by flat position."""
+
+    arguments: tuple[int, ...]  # those that it is taken with respect to
+    results: tuple[int, ...]  # those whose cotangent is not known to be zero
+
+
+class Vjp(NamedTuple):
+    """A function from all arguments, and a cotangent for each result, to a cotangent for each."""
+
+    call: FlatFunction
+    zeros: Set[int]  # the arguments whose cotangent is known to be zero
+
+
+@jax.tree_util.register_static
+class _Positions(tuple[int, ...]):
+    """Positions that pass from the forward to the backward pass as they are, and not as arrays."""
+
+
+def flat_call(exported: Any) -> FlatFunction:
+    """Returns `exported.call` as a function from flattened arguments to flattened results."""
+    kept = set(exported.module_kept_var_idx)
+
+    def program(*leaves: Any) -> list[Any]:
+        # `Exported.call` reads every argument. With a stand-in for those that its module lacks,
+        # `jax.jit` drops them too, and neither moves nor holds their buffers.
+        read = [leaf if number in kept else _stand_in(leaf) for number, leaf in enumerate(leaves)]
+        args, kwargs = exported.in_tree.unflatten(read)
+        return jax.tree.leaves(exported.call(*args, **kwargs))
+
+    return program
+
+
+def transformable_call(exported: Any, vjp_for: Callable[[Activity], Vjp]) -> FlatFunction:
+    """Returns `flat_call(exported)` with a gradient by `vjp_for`, and `opaque` to the rest."""
+
+    @jax.custom_vjp
+    def call(*leaves: Any) -> list[Any]:
+        return flat_call(exported)(*opaque(leaves))
+
+    def forward(*primals: Any) -> tuple[list[Any], Any]:
+        leaves = [primal.value for primal in primals]
+        perturbed = _Positions(number for number, primal in enumerate(primals) if primal.perturbed)
+        return call(*leaves), (leaves, perturbed)
+
+    def backward(residuals: Any, cotangents: list[Any]) -> tuple[Any, ...]:
+        leaves, perturbed = residuals
+        live = tuple(number for number, value in enumerate(cotangents) if not _is_zero(value))
+        if not live:
+            return (None,) * len(leaves)
+        vjp = vjp_for(Activity(tuple(perturbed), live))
+        arrays = [zeros_like_aval(_type(c)) if _is_zero(c) else c for c in cotangents]
+        wanted = set(perturbed) - vjp.zeros
+        gradients = enumerate(vjp.call(*leaves, *arrays))
+        return tuple(gradient if number in wanted else None for number, gradient in gradients)
+
+    call.defvjp(forward, backward, symbolic_zeros=True)
+    return call
+
+
+def _stand_in(leaf: Any) -> Any:
+    aval = jax.typeof(leaf)
+    is_key = jnp.issubdtype(aval.dtype, jax.dtypes.prng_key)
+    return jax.lax.full_like(leaf, 0) if is_key else zeros_like_aval(aval)
+
+
+def _is_zero(cotangent: Any) -> bool:
+    return isinstance(cotangent, SymbolicZero) or cotangent.dtype == jax.dtypes.float0
+
+
+def _type(cotangent: Any) -> Any:
+    return cotangent.aval if isinstance(cotangent, SymbolicZero) else jax.typeof(cotangent)

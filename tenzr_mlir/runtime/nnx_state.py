@@ -1,0 +1,285 @@
+"""Carrying what a function does to Flax NNX objects back to the caller's, as `nnx.jit` does.
+
+`optimizer.update(model, gradients)` changes its arguments in place. `jax.jit` passes the function
+copies, so the change is lost. `functional` makes a function that returns the changes instead:
+
+    step(model, optimizer, x) -> loss
+    functional(step, ...)(model, optimizer, x) -> Updated(loss, {"model/kernel/value": ..., ...})
+
+Its arguments and results stay the pytrees that `jax.jit` would see, so they keep their paths, and a
+function that changes nothing keeps its signature. What a pytree cannot say, such as which Variables
+are one object, is in NNX's graph definitions. Flax is used only if the caller has imported it.
+"""
+
+import inspect
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence, Set
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any
+
+import jax
+
+from tenzr_mlir.model.paths import path_of
+from tenzr_mlir.runtime.arguments import Call, Places
+from tenzr_mlir.support.errors import TenzrError
+
+STATE = "result_state"
+"""The root of the paths of the new state, as in result_state/model/kernel/value."""
+
+_TAG = "tenzr"  # names the update contexts of this file
+
+
+def imported_nnx() -> Any:
+    """Returns `flax.nnx`, or None if nobody has imported it, and so nobody has its objects."""
+    return sys.modules.get("flax.nnx")
+
+
+@jax.tree_util.register_pytree_with_keys_class
+@dataclass
+class Updated:
+    """What a function returned, and the new values of its arguments' arrays by their paths."""
+
+    result: Any
+    state: Any
+
+    def tree_flatten_with_keys(self) -> tuple[Any, None]:
+        # JAX names a result "result" plus the text of its keys. It gives a donated buffer to the
+        # first result of the same type, so the state comes first.
+        return [(STATE.removeprefix("result"), self.state), ("", self.result)], None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, children: Sequence[Any]) -> "Updated":
+        state, result = children
+        return cls(result, state)
+
+
+@dataclass(frozen=True, eq=False)
+class Changes:
+    """How to rebuild the objects in the arguments and in the result after a call."""
+
+    graphdef: Any
+    treedef: Any  # of the graph's values
+    sources: Sequence[int]  # each array's position among the old, the returned and the new ones
+    returns_objects: bool
+    has_state: bool  # whether the results are an `Updated`
+
+
+@jax.tree_util.register_pytree_with_keys_class
+@dataclass
+class _State:
+    """The new arrays. Its static part takes the `Changes` through JAX's cache of traces."""
+
+    arrays: Any
+    changes: Changes | None
+
+    def tree_flatten_with_keys(self) -> tuple[Any, Changes | None]:
+        return [("", self.arrays)], self.changes
+
+    @classmethod
+    def tree_unflatten(cls, changes: Changes | None, children: Sequence[Any]) -> "_State":
+        return cls(children[0], changes)
+
+
+def split_results(out_tree: Any) -> tuple[Any, Changes | None]:
+    """Returns the tree that the program of a `functional` shows, and the changes if it has any."""
+    updated = out_tree.unflatten(range(out_tree.num_leaves))
+    result, state = updated.result, updated.state
+    shown = Updated(result, state.arrays) if state.arrays else result
+    return jax.tree.structure(shown), state.changes
+
+
+class Objects:
+    """The NNX objects in a call's arguments. `tracked` makes one."""
+
+    def __init__(self, call: Call) -> None:
+        self.nodes = _nodes_in(call.dynamic())
+        self.graphdef, self._values = _flatten(self.nodes, _TAG)
+
+    def update(self, changes: Changes, results: Any) -> Any:
+        """Changes the objects in place. Returns the function's result, which may contain them."""
+        result, state = (results.result, results.state) if changes.has_state else (results, {})
+        returned = jax.tree.leaves(_nodes_in(result)) if changes.returns_objects else ()
+        arrays = [*jax.tree.leaves(self._values), *returned, *state.values()]
+        values = changes.treedef.unflatten([arrays[number] for number in changes.sources])
+        with imported_nnx().merge_context(_TAG, False) as context:
+            _, nodes = context.unflatten(changes.graphdef, values)
+        return jax.tree.map(_replacer(nodes), result, is_leaf=_is_opaque) if nodes else result
+
+
+@contextmanager
+def tracked(call: Call) -> Iterator[Objects | None]:
+    """Yields the call's objects, which can be updated inside the block. None without NNX."""
+    if (nnx := imported_nnx()) is None:
+        yield None
+        return
+    with nnx.update_context(_TAG) as context:
+        if context.static_cache is not None:
+            raise TenzrError(
+                "nnx.cached_partial passes copies that only NNX's own transforms can update. Use "
+                "functools.partial."
+            )
+        yield Objects(call)
+
+
+class Stage:
+    """Wraps a `Traced`, `Lowered` or `Compiled` of a `functional`, so that a call updates too."""
+
+    def __init__(self, stage: Any, graphdef: Any, changes: Changes) -> None:
+        self._stage, self._graphdef, self._changes = stage, graphdef, changes
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stage, name)
+
+    def lower(self, **options: Any) -> "Stage":
+        return Stage(self._stage.lower(**options), self._graphdef, self._changes)
+
+    def compile(self, *args: Any, **options: Any) -> "Stage":
+        return Stage(self._stage.compile(*args, **options), self._graphdef, self._changes)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with tracked(Call(args, kwargs, frozenset())) as objects:  # it takes no static arguments
+            if objects is None or objects.graphdef != self._graphdef:
+                raise TenzrError("The function was compiled for NNX objects of another structure.")
+            return objects.update(self._changes, self._stage(*args, **kwargs))
+
+
+def functional(
+    function: Callable[..., Any],
+    static: Places,
+    objects: Objects,
+    donated: Callable[[Call], Sequence[bool]],
+) -> Callable[..., Updated]:
+    """Returns a function that changes no argument. `split_results` reads the tree of its results.
+
+    Args:
+        function: What to call.
+        static: Its static arguments.
+        objects: Those of one call. The function serves all calls with the same graph definition.
+        donated: Says of each leaf of a call whether it is donated.
+    """
+    nnx, graphdef, paths = imported_nnx(), objects.graphdef, _flat_state(objects.nodes).paths
+
+    @wraps(function)
+    def call_on_copies(*args: Any, **kwargs: Any) -> Updated:
+        call = Call(args, kwargs, static)
+        unshared = _nodes_in(call.dynamic())  # a pytree repeats what a graph shares
+        by_path = dict(zip(_flat_state(unshared).paths, _flatten(unshared)[1], strict=True))
+        before = [by_path[path] for path in paths]
+        with nnx.update_context(_TAG):
+            # NNX's protocol: split outside, merge inside, and split again to see what changed.
+            with nnx.merge_context() as context:
+                outer = context.unflatten(graphdef, list(before))
+            _flatten(outer, _TAG)
+            with nnx.merge_context(_TAG, True) as context:
+                nodes = context.unflatten(graphdef, list(before))
+            inner = call.map(_replacer(nodes), _is_opaque)
+            result = function(*inner.args, **inner.kwargs)
+            returned = _nodes_in(result)
+            graphdef_after, after = _flatten((nodes, returned), _TAG)
+        roots = _node_paths(function, call)
+        old = dict(zip(_array_paths(roots, outer), jax.tree.leaves(before), strict=True))
+        given_up = {
+            id(leaf) for leaf, flag in zip(call.leaves(), donated(call), strict=True) if flag
+        }
+        arrays, treedef = jax.tree.flatten(after)
+        sources, state = _find_sources(
+            arrays, _array_paths(roots, nodes), old, jax.tree.leaves(returned), given_up
+        )
+        is_same = sources == list(range(len(old))) and _flatten(nodes)[0] == graphdef
+        changes = Changes(graphdef_after, treedef, sources, bool(returned), bool(state))
+        return Updated(result, _State(state, None if is_same and not returned else changes))
+
+    return call_on_copies
+
+
+def _find_sources(
+    arrays: list[Any], paths: list[str], old: dict[str, Any], returned: list[Any], donated: Set[int]
+) -> tuple[list[int], dict[str, Any]]:
+    """Returns where the caller finds each array, and the new ones that the results must gain.
+
+    Args:
+        arrays: Those of the arguments' objects after the call, then those of the other objects.
+        paths: The paths of the first kind.
+        old: Those of the arguments' objects before the call, by path.
+        returned: The leaves of the objects in the result.
+        donated: The ids of the donated arrays.
+    """
+    # A donated array survives only as a result. But a function that updates nothing, and returns
+    # other objects, has donated the old ones to make room for those.
+    if returned and list(map(id, arrays[: len(paths)])) == list(map(id, old.values())):
+        donated = set()
+    places: dict[int, list[int]] = {}
+    for place, array in enumerate([*old.values(), *returned]):
+        if place >= len(old) or id(array) not in donated:
+            places.setdefault(id(array), []).append(place)
+    # Each place is used once, since two Variables with one buffer could not both be donated.
+    found = {n: places[id(array)].pop() for n, array in enumerate(arrays) if places.get(id(array))}
+    new = [number for number in range(len(arrays)) if number not in found]
+    new.sort(
+        key=lambda n: id(old.get(paths[n])) not in donated
+    )  # so that each takes its own buffer
+    found.update((number, len(old) + len(returned) + place) for place, number in enumerate(new))
+    state = OrderedDict((paths[number], arrays[number]) for number in new)
+    return [found[number] for number in range(len(arrays))], state
+
+
+def _is_node(value: Any) -> bool:
+    nnx = imported_nnx()
+    return isinstance(value, nnx.Variable | nnx.Pytree)
+
+
+def _is_opaque(value: Any) -> bool:
+    """A `State` is NNX's form for functional code, so its Variables are values, and not objects."""
+    return _is_node(value) or isinstance(value, imported_nnx().State)
+
+
+def _nodes_in(tree: Any) -> list[Any]:
+    """Returns the outermost NNX objects in a pytree."""
+    return list(filter(_is_node, jax.tree.leaves(tree, is_leaf=_is_opaque)))
+
+
+def _replacer(nodes: Sequence[Any]) -> Callable[[Any], Any]:
+    """Returns a function for `jax.tree.map` that replaces a tree's objects by these, in order."""
+    remaining = iter(nodes)
+    return lambda leaf: next(remaining) if _is_node(leaf) else leaf
+
+
+def _flatten(graph: Any, tag: str | None = None) -> tuple[Any, list[Any]]:
+    """Returns the graph's definition, and the value of each of its Variables and arrays."""
+    with imported_nnx().split_context(tag) as context:
+        graphdef, values = context.flatten(graph, with_paths=False)
+    return graphdef, values
+
+
+def _flat_state(graph: Any) -> Any:
+    """Returns the graph's Variables and arrays with their paths, in the order of `_flatten`."""
+    with imported_nnx().split_context() as context:
+        return context.flatten(graph)[1]
+
+
+def _node_paths(function: Callable[..., Any], call: Call) -> list[str]:
+    """Returns the path of each of the call's outermost objects, as JAX names arguments."""
+    args, kwargs = call.dynamic()
+    try:
+        named = inspect.signature(function).bind(*args, **kwargs).arguments
+    except (TypeError, ValueError):  # it has no signature
+        named = {"args": args, "kwargs": kwargs}
+    keyed, _ = jax.tree.flatten_with_path(dict(named), is_leaf=_is_opaque)
+    paths = {id(leaf): _path(keys) for keys, leaf in keyed}
+    return [paths[id(node)] for node in _nodes_in((args, kwargs))]
+
+
+def _array_paths(roots: Sequence[str], nodes: list[Any]) -> list[str]:
+    """Returns the first path to each array of the objects, given the paths to those."""
+    return [
+        "/".join(filter(None, (roots[root], *map(str, steps), _path(keys))))
+        for (root, *steps), variable in _flat_state(nodes)
+        for keys, _ in jax.tree.flatten_with_path(variable)[0]
+    ]
+
+
+def _path(keys: Any) -> str:
+    return path_of(jax.tree_util.keystr(keys), from_jax=True).removeprefix("/")
