@@ -1,7 +1,7 @@
 """`jax.jit` with a plan: exporting, sharding and running in one call.
 
 JAX decides when to trace, and this file has no list of what a trace depends on. A call first goes
-to a jitted function that reads none of its arguments, and returns a new `_Signature` whenever JAX
+to a jitted function that reads none of its arguments, and returns a new `Signature` whenever JAX
 traces it. So JAX's cache finds the signature, in C++, and forgets it when it forgets any trace.
 
 A new signature traces the user's function without the inputs' shardings. That may be in JAX's
@@ -9,29 +9,34 @@ cache too, as when a step first gets NumPy arrays and then its own results. A ja
 before keeps its program.
 """
 
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
-from functools import partial, update_wrapper, wraps
+from collections.abc import Callable, Hashable
+from functools import update_wrapper, wraps
 from types import MethodType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import jax
+from jax.sharding import get_abstract_mesh
 
 from tenzr_mlir.api.jit_options import check_options, mesh_to_run_on
 from tenzr_mlir.api.jit_program import ShardedTrace, shard_trace
 from tenzr_mlir.api.program import Program, dispatcher_of
 from tenzr_mlir.plan.plan import Plan, as_plan
 from tenzr_mlir.runtime import nnx_state
-from tenzr_mlir.runtime.arguments import Call, Places, static_places
-from tenzr_mlir.runtime.nnx_state import Objects, Updated
+from tenzr_mlir.runtime.arguments import (
+    DONATION_OPTIONS,
+    STATIC_OPTIONS,
+    Call,
+    Signature,
+    only,
+    signature_finder,
+)
+from tenzr_mlir.runtime.nnx_state import Objects
 from tenzr_mlir.runtime.runner import is_under_trace
 from tenzr_mlir.runtime.tracing import Trace, platform_for, trace_to_run
 from tenzr_mlir.support.errors import TenzrError
 
 _config: Any = jax.config
-_STATIC = ("static_argnames", "static_argnums")
-_DONATED = ("donate_argnames", "donate_argnums")
 
 
 def jit(
@@ -61,14 +66,6 @@ def jit(
     return ShardedFunction(function, plan, mesh_to_run_on(jit_options, plan, mesh), jit_options)
 
 
-@jax.tree_util.register_static
-@dataclass(frozen=True, eq=False)
-class _Signature:
-    """Stands for all the calls that JAX would trace once. It lives as long as JAX's cache of it."""
-
-    static: Places
-
-
 class ShardedFunction:
     """What `jit` returns. It is called as the function itself is."""
 
@@ -80,12 +77,11 @@ class ShardedFunction:
         self._options = jit_options
         self._trace_options: dict[str, Any] = {**jit_options, "compiler_options": None}
         self._jitted: Any = jax.jit(function, **self._trace_options)
-        self._signature_of = _signature_finder(function, _only(jit_options, *_STATIC))
-        # For each signature, by NNX's graph of the arguments. None is for calls that neither take
-        # nor return NNX objects.
-        self._found: WeakKeyDictionary[_Signature, dict[Hashable, ShardedTrace]] = (
-            WeakKeyDictionary()
-        )
+        self._signature_of = signature_finder(function, jit_options)
+        # For each signature, by the caller's mesh and NNX's graph of the arguments. The graph is
+        # None for calls that neither take nor return NNX objects.
+        self._found: WeakKeyDictionary[Signature, dict[Hashable, ShardedTrace]]
+        self._found = WeakKeyDictionary()
         # What is in `_found` keeps these alive.
         self._functionals: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
         self._by_jaxpr: WeakValueDictionary[Hashable, ShardedTrace] = WeakValueDictionary()
@@ -96,16 +92,17 @@ class ShardedFunction:
         if is_under_trace():  # where a call would add an op to the enclosing function
             signature, call = self._traced_signature(args, kwargs)
         else:
-            signature = self._signature_of(*args, **kwargs)
+            with jax.set_mesh(None):  # or its empty program would be launched on every device
+                signature = self._signature_of(*args, **kwargs)
             call = Call(args, kwargs, signature.static)
-        if (sharded := self._found.get(signature, {}).get(None)) is not None:
+        if (sharded := self._found.get(signature, {}).get((get_abstract_mesh(), None))) is not None:
             return self._run(sharded, call)
         with nnx_state.tracked(call) as objects:
             sharded = self._find(signature, call, objects)
             results = self._run(sharded, call)
-            return (
-                objects.update(sharded.changes, results) if objects and sharded.changes else results
-            )
+            if objects is None or sharded.changes is None:
+                return results
+            return objects.update(sharded.changes, results)
 
     def program(self, *shapes: Any, **keyword_shapes: Any) -> Program:
         """Shards the function for these inputs, without compiling it or needing the devices.
@@ -143,12 +140,14 @@ class ShardedFunction:
             sharded = self._find(signature, call, objects)
         runner = dispatcher_of(sharded.program).runner_for(call.leaves(), self._mesh)
 
-        @wraps(self._function)
+        @wraps(self._function, updated=())
         def run(*args: Any, **kwargs: Any) -> Any:
             results = runner.stage(Call(args, kwargs, call.static).leaves())
             return sharded.out_tree.unflatten(results)
 
-        options = _only(self._options, *_STATIC, *_DONATED, "in_shardings", "keep_unused")
+        options = only(
+            self._options, *STATIC_OPTIONS, *DONATION_OPTIONS, "in_shardings", "keep_unused"
+        )
         jitted = jax.jit(run, compiler_options=runner.options, **options)
         traced: Any = jitted.trace(*shapes, **keyword_shapes)
         if objects and sharded.changes:
@@ -199,7 +198,7 @@ class ShardedFunction:
 
     def _traced_signature(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[_Signature, Call]:
+    ) -> tuple[Signature, Call]:
         """Finds the signature by the slower way, which also takes shapes and tracers."""
         signature = self._signature_of.trace(*args, **kwargs).out_info
         return signature, Call(args, kwargs, signature.static)
@@ -215,49 +214,26 @@ class ShardedFunction:
             raise
         return sharded.out_tree.unflatten(results)
 
-    def _find(self, signature: _Signature, call: Call, objects: Objects | None) -> ShardedTrace:
-        graphdef = objects.graphdef if objects else None
+    def _find(self, signature: Signature, call: Call, objects: Objects | None) -> ShardedTrace:
+        mesh, graphdef = get_abstract_mesh(), objects.graphdef if objects else None
         found = self._found.setdefault(signature, {})
-        if (sharded := found.get(graphdef)) is not None:
+        if (sharded := found.get((mesh, graphdef))) is not None:
             return sharded
         trace, platform = self._trace(call, objects), platform_for(self._mesh)
-        key = (trace.traced.jaxpr, trace.traced.donate_argnums, platform)
+        key = (trace.traced.jaxpr, platform)
         if (sharded := self._by_jaxpr.get(key)) is None:
             sharded = shard_trace(trace, self._plan, platform, self._options, objects is not None)
-        self._by_jaxpr[key] = found[graphdef] = sharded
+        self._by_jaxpr[key] = found[mesh, graphdef] = sharded
         if sharded.changes is None and not (objects and objects.nodes):
-            found[None] = sharded
+            found[mesh, None] = sharded
         return sharded
 
     def _trace(self, call: Call, objects: Objects | None) -> Trace:
         if objects is None:
             return trace_to_run(self._jitted, call, self._mesh)
         if (jitted := self._functionals.get(key := (call.static, objects.graphdef))) is None:
-            options = dict(self._trace_options)
-            if options.get("out_shardings") is not None:
-                options["out_shardings"] = Updated(options["out_shardings"], None)
-            donated = partial(_donated, self._function, _only(options, *_STATIC, *_DONATED))
-            function = nnx_state.functional(self._function, call.static, objects, donated)
-            jitted = self._functionals[key] = jax.jit(function, **options)
+            jitted = nnx_state.jit_functional(
+                self._function, self._trace_options, call.static, objects
+            )
+            self._functionals[key] = jitted
         return trace_to_run(jitted, call, self._mesh)
-
-
-def _signature_finder(function: Callable[..., Any], options: Mapping[str, Any]) -> Any:
-    """Returns a jitted function with the same parameters, which returns a call's `_Signature`."""
-
-    @wraps(function)
-    def new_signature(*args: Any, **kwargs: Any) -> _Signature:
-        return _Signature(static_places(args, kwargs))
-
-    return jax.jit(new_signature, **options)
-
-
-def _donated(function: Callable[..., Any], options: Mapping[str, Any], call: Call) -> list[bool]:
-    """Asks JAX which leaves of a call the options donate."""
-    with jax.debug_nans(False):  # it turns donation off, but shares its traces with other calls
-        traced = _signature_finder(function, options).trace(*call.args, **call.kwargs)
-    return [leaf.donated for leaf in jax.tree.leaves(traced.args_info)]
-
-
-def _only(options: Mapping[str, Any], *names: str) -> dict[str, Any]:
-    return {name: options[name] for name in names if name in options}

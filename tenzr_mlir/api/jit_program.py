@@ -42,7 +42,7 @@ def shard_trace(
         plan: The plan.
         platform: What to export for. By default, JAX's.
         options: Those that `tz.jit` was given.
-        is_functional: Whether the function is from `nnx_state.functional`.
+        is_functional: Whether the function is from `nnx_state.jit_functional`.
     """
     targets = [*cudnn.TARGETS, *pallas.TARGETS, *(kernel.target for kernel in plan.kernels)]
     exported, changes = trace.export(targets, platform), None

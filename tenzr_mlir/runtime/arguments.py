@@ -1,9 +1,14 @@
-"""The arguments of a call to a jitted function, of which some are static."""
+"""The arguments of a call to a jitted function, and asking JAX which are static or donated."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import wraps
 from typing import Any, NamedTuple
 
 import jax
+
+STATIC_OPTIONS = ("static_argnames", "static_argnums")
+DONATION_OPTIONS = ("donate_argnames", "donate_argnums")
 
 Places = frozenset[int | str]
 """Positions of positional arguments, and names of keyword arguments."""
@@ -42,7 +47,45 @@ class Call(NamedTuple):
         )
 
 
-def static_places(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Places:
+@jax.tree_util.register_static
+@dataclass(frozen=True, eq=False)
+class Signature:
+    """Stands for all the calls that JAX would trace once. It lives as long as JAX's cache of it."""
+
+    static: Places
+
+
+def signature_finder(function: Callable[..., Any], options: Mapping[str, Any]) -> Any:
+    """Returns a jitted function with the same parameters, which returns a call's `Signature`.
+
+    It reads no argument, so a repeated call is little more than a look-up in JAX's cache.
+    """
+    return _jit_empty(function, only(options, *STATIC_OPTIONS))
+
+
+def donated_leaves(
+    function: Callable[..., Any], options: Mapping[str, Any], call: Call
+) -> list[Any]:
+    """Returns the leaves of a call that these options of `jax.jit` donate."""
+    jitted = _jit_empty(function, only(options, *STATIC_OPTIONS, *DONATION_OPTIONS))
+    infos = jax.tree.leaves(jitted.trace(*call.args, **call.kwargs).args_info)
+    return [leaf for leaf, info in zip(call.leaves(), infos, strict=True) if info.donated]
+
+
+def only(options: Mapping[str, Any], *names: str) -> dict[str, Any]:
+    return {name: options[name] for name in names if name in options}
+
+
+def _jit_empty(function: Callable[..., Any], options: Mapping[str, Any]) -> Any:
+    # It keeps its own __name__, so that JAX's logs do not show the function compiling twice.
+    @wraps(function, assigned=("__module__", "__qualname__"), updated=())
+    def tenzr_signature(*args: Any, **kwargs: Any) -> Signature:
+        return Signature(_static_places(args, kwargs))
+
+    return jax.jit(tenzr_signature, **options)
+
+
+def _static_places(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Places:
     """Returns which arguments are static, given what `jax.jit` passes to the function it traces.
 
     One without leaves, such as None, counts as dynamic: it makes no difference.

@@ -1,10 +1,10 @@
 """Carrying what a function does to Flax NNX objects back to the caller's, as `nnx.jit` does.
 
 `optimizer.update(model, gradients)` changes its arguments in place. `jax.jit` passes the function
-copies, so the change is lost. `functional` makes a function that returns the changes instead:
+copies, so the change is lost. `jit_functional` returns the changes instead:
 
     step(model, optimizer, x) -> loss
-    functional(step, ...)(model, optimizer, x) -> Updated(loss, {"model/kernel/value": ..., ...})
+    jit_functional(step, ...)(model, optimizer, x) -> Updated(loss, {"model/kernel/value": ...})
 
 Its arguments and results stay the pytrees that `jax.jit` would see, so they keep their paths, and a
 function that changes nothing keeps its signature. What a pytree cannot say, such as which Variables
@@ -14,7 +14,7 @@ are one object, is in NNX's graph definitions. Flax is used only if the caller h
 import inspect
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import wraps
@@ -23,7 +23,7 @@ from typing import Any
 import jax
 
 from tenzr_mlir.model.paths import path_of
-from tenzr_mlir.runtime.arguments import Call, Places
+from tenzr_mlir.runtime.arguments import Call, Places, donated_leaves
 from tenzr_mlir.support.errors import TenzrError
 
 STATE = "result_state"
@@ -32,7 +32,7 @@ STATE = "result_state"
 _TAG = "tenzr"  # names the update contexts of this file
 
 
-def imported_nnx() -> Any:
+def _imported_nnx() -> Any:
     """Returns `flax.nnx`, or None if nobody has imported it, and so nobody has its objects."""
     return sys.modules.get("flax.nnx")
 
@@ -84,7 +84,7 @@ class _State:
 
 
 def split_results(out_tree: Any) -> tuple[Any, Changes | None]:
-    """Returns the tree that the program of a `functional` shows, and the changes if it has any."""
+    """Returns the tree of results that the program shows, and the changes if there are any."""
     updated = out_tree.unflatten(range(out_tree.num_leaves))
     result, state = updated.result, updated.state
     shown = Updated(result, state.arrays) if state.arrays else result
@@ -104,15 +104,15 @@ class Objects:
         returned = jax.tree.leaves(_nodes_in(result)) if changes.returns_objects else ()
         arrays = [*jax.tree.leaves(self._values), *returned, *state.values()]
         values = changes.treedef.unflatten([arrays[number] for number in changes.sources])
-        with imported_nnx().merge_context(_TAG, False) as context:
+        with _imported_nnx().merge_context(_TAG, False) as context:
             _, nodes = context.unflatten(changes.graphdef, values)
-        return jax.tree.map(_replacer(nodes), result, is_leaf=_is_opaque) if nodes else result
+        return jax.tree.map(_replacer(nodes), result, is_leaf=_is_leaf) if nodes else result
 
 
 @contextmanager
 def tracked(call: Call) -> Iterator[Objects | None]:
     """Yields the call's objects, which can be updated inside the block. None without NNX."""
-    if (nnx := imported_nnx()) is None:
+    if (nnx := _imported_nnx()) is None:
         yield None
         return
     with nnx.update_context(_TAG) as context:
@@ -125,7 +125,7 @@ def tracked(call: Call) -> Iterator[Objects | None]:
 
 
 class Stage:
-    """Wraps a `Traced`, `Lowered` or `Compiled` of a `functional`, so that a call updates too."""
+    """Wraps a `Traced`, `Lowered` or `Compiled`, so that calling it updates the objects too."""
 
     def __init__(self, stage: Any, graphdef: Any, changes: Changes) -> None:
         self._stage, self._graphdef, self._changes = stage, graphdef, changes
@@ -146,23 +146,20 @@ class Stage:
             return objects.update(self._changes, self._stage(*args, **kwargs))
 
 
-def functional(
-    function: Callable[..., Any],
-    static: Places,
-    objects: Objects,
-    donated: Callable[[Call], Sequence[bool]],
-) -> Callable[..., Updated]:
-    """Returns a function that changes no argument. `split_results` reads the tree of its results.
+def jit_functional(
+    function: Callable[..., Any], options: Mapping[str, Any], static: Places, objects: Objects
+) -> Any:
+    """Jits a form of the function that changes no argument. `split_results` reads its results.
 
     Args:
         function: What to call.
-        static: Its static arguments.
-        objects: Those of one call. The function serves all calls with the same graph definition.
-        donated: Says of each leaf of a call whether it is donated.
+        options: Those of `jax.jit`.
+        static: The static arguments.
+        objects: Those of one call. The result serves all calls with the same graph definition.
     """
-    nnx, graphdef, paths = imported_nnx(), objects.graphdef, _flat_state(objects.nodes).paths
+    nnx, graphdef, paths = _imported_nnx(), objects.graphdef, _flat_state(objects.nodes).paths
 
-    @wraps(function)
+    @wraps(function, updated=())
     def call_on_copies(*args: Any, **kwargs: Any) -> Updated:
         call = Call(args, kwargs, static)
         unshared = _nodes_in(call.dynamic())  # a pytree repeats what a graph shares
@@ -175,24 +172,24 @@ def functional(
             _flatten(outer, _TAG)
             with nnx.merge_context(_TAG, True) as context:
                 nodes = context.unflatten(graphdef, list(before))
-            inner = call.map(_replacer(nodes), _is_opaque)
+            inner = call.map(_replacer(nodes), _is_leaf)
             result = function(*inner.args, **inner.kwargs)
             returned = _nodes_in(result)
             graphdef_after, after = _flatten((nodes, returned), _TAG)
         roots = _node_paths(function, call)
         old = dict(zip(_array_paths(roots, outer), jax.tree.leaves(before), strict=True))
-        given_up = {
-            id(leaf) for leaf, flag in zip(call.leaves(), donated(call), strict=True) if flag
-        }
+        donated = set(map(id, donated_leaves(function, options, call)))
         arrays, treedef = jax.tree.flatten(after)
         sources, state = _find_sources(
-            arrays, _array_paths(roots, nodes), old, jax.tree.leaves(returned), given_up
+            arrays, _array_paths(roots, nodes), old, jax.tree.leaves(returned), donated
         )
         is_same = sources == list(range(len(old))) and _flatten(nodes)[0] == graphdef
         changes = Changes(graphdef_after, treedef, sources, bool(returned), bool(state))
         return Updated(result, _State(state, None if is_same and not returned else changes))
 
-    return call_on_copies
+    if (shardings := options.get("out_shardings")) is None:
+        return jax.jit(call_on_copies, **options)
+    return jax.jit(call_on_copies, **{**options, "out_shardings": Updated(shardings, None)})
 
 
 def _find_sources(
@@ -227,18 +224,18 @@ def _find_sources(
 
 
 def _is_node(value: Any) -> bool:
-    nnx = imported_nnx()
+    nnx = _imported_nnx()
     return isinstance(value, nnx.Variable | nnx.Pytree)
 
 
-def _is_opaque(value: Any) -> bool:
+def _is_leaf(value: Any) -> bool:
     """A `State` is NNX's form for functional code, so its Variables are values, and not objects."""
-    return _is_node(value) or isinstance(value, imported_nnx().State)
+    return _is_node(value) or isinstance(value, _imported_nnx().State)
 
 
 def _nodes_in(tree: Any) -> list[Any]:
     """Returns the outermost NNX objects in a pytree."""
-    return list(filter(_is_node, jax.tree.leaves(tree, is_leaf=_is_opaque)))
+    return list(filter(_is_node, jax.tree.leaves(tree, is_leaf=_is_leaf)))
 
 
 def _replacer(nodes: Sequence[Any]) -> Callable[[Any], Any]:
@@ -249,14 +246,14 @@ def _replacer(nodes: Sequence[Any]) -> Callable[[Any], Any]:
 
 def _flatten(graph: Any, tag: str | None = None) -> tuple[Any, list[Any]]:
     """Returns the graph's definition, and the value of each of its Variables and arrays."""
-    with imported_nnx().split_context(tag) as context:
+    with _imported_nnx().split_context(tag) as context:
         graphdef, values = context.flatten(graph, with_paths=False)
     return graphdef, values
 
 
 def _flat_state(graph: Any) -> Any:
     """Returns the graph's Variables and arrays with their paths, in the order of `_flatten`."""
-    with imported_nnx().split_context() as context:
+    with _imported_nnx().split_context() as context:
         return context.flatten(graph)[1]
 
 
@@ -267,7 +264,7 @@ def _node_paths(function: Callable[..., Any], call: Call) -> list[str]:
         named = inspect.signature(function).bind(*args, **kwargs).arguments
     except (TypeError, ValueError):  # it has no signature
         named = {"args": args, "kwargs": kwargs}
-    keyed, _ = jax.tree.flatten_with_path(dict(named), is_leaf=_is_opaque)
+    keyed, _ = jax.tree.flatten_with_path(dict(named), is_leaf=_is_leaf)
     paths = {id(leaf): _path(keys) for keys, leaf in keyed}
     return [paths[id(node)] for node in _nodes_in((args, kwargs))]
 

@@ -82,7 +82,8 @@ class Runner:
         self._needs_options, self._has_warned = needs_options, False
         has_effects = exported.ordered_effects or exported.unordered_effects
         switches_x64 = self._needs_x64 and not jax.config.jax_enable_x64
-        self._keeps_executable = not (has_effects or switches_x64)
+        is_profiled = jax.config.jax_enable_pgle  # only a jitted function is then compiled again
+        self._keeps_executable = not (has_effects or switches_x64 or is_profiled)
         self._executable: Any = None
         self._compiled_for: list[Any] | None = None  # the shardings of that executable's inputs
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import jax
 from jax.export import DisabledSafetyCheck, Exported
@@ -26,7 +26,6 @@ from tenzr_mlir.runtime.runner import concrete_ambient_mesh
 from tenzr_mlir.support.errors import TenzrError
 
 _NO_MESH = AbstractMesh((), ())
-_ABOUT_THE_MESH = ("mesh", "axistype", "explicit", "partitionspec")
 Context = Callable[[], AbstractContextManager[Any]]
 
 
@@ -95,25 +94,26 @@ def trace_to_run(jitted: Any, call: Call, mesh: Any) -> Trace:
         mesh: The JAX mesh that the caller gave, if any.
     """
     ambient, types = get_abstract_mesh(), [jax.typeof(leaf) for leaf in call.leaves()]
-    if any(isinstance(aval, jax.ref.AbstractRef) for aval in types):
+    if not all(isinstance(aval, jax.core.ShapedArray) for aval in types):
         raise TenzrError(
-            "JAX cannot export a function that takes a Ref. Pass its value, `ref[...]`, and return "
-            "the new one."
+            "JAX cannot export a function that takes a Ref, or anything else that is not an array. "
+            "Pass its value, `ref[...]`, and return the new one."
         )
     if ambient.manual_axes:
         raise TenzrError("tz.jit splits a whole function, so it cannot be called in a shard_map.")
     given = mesh.abstract_mesh if isinstance(mesh, jax.sharding.Mesh) else _NO_MESH
     meshes = (given, ambient, *(aval.sharding.mesh for aval in types))
     typed_on = next((candidate for candidate in meshes if not candidate.empty), _NO_MESH)
+    as_typed = partial(_trace, jitted, call, _as_typed, partial(use_abstract_mesh, typed_on))
     try:
         trace = _trace(jitted, call, _unsharded, partial(_without_devices, ambient))
-        # On Explicit axes, a shard_map can take its specs from the types of its operands.
-        if not (typed_on.explicit_axes and _has_shard_map(trace.traced.jaxpr.jaxpr)):
-            return trace
-    except Exception as error:  # JAX has no one type of error for a mesh that will not do
-        if typed_on.empty or not any(word in str(error).lower() for word in _ABOUT_THE_MESH):
-            raise
-    return _trace(jitted, call, _as_typed, partial(use_abstract_mesh, typed_on))
+    except Exception as error:  # code that needs Explicit types fails in many ways without them
+        if typed_on.explicit_axes or (not typed_on.empty and "mesh" in str(error).lower()):
+            return as_typed()
+        raise
+    # On Explicit axes, a shard_map can take its specs from the types of its operands.
+    is_typed = typed_on.explicit_axes and _has_shard_map(trace.traced.jaxpr.jaxpr)
+    return as_typed() if is_typed else trace
 
 
 def platform_for(mesh: Any) -> str | None:
@@ -123,7 +123,7 @@ def platform_for(mesh: Any) -> str | None:
 
 
 def _trace(jitted: Any, call: Call, type_of: Callable[[Any], Any], context: Context) -> Trace:
-    with context():
+    with context(), _donating():
         typed = call.map(type_of)
         traced = jitted.trace(*typed.args, **typed.kwargs)
     is_captured = (isinstance(value, jax.core.Tracer | jax.Ref) for value in traced.jaxpr.consts)
@@ -144,7 +144,7 @@ def _has_shard_map(jaxpr: Any) -> bool:
 
 def _exported_in(context: Context, export: Callable[[], Exported]) -> Exported:
     """Exports in a context. The VJP, which JAX exports only when it is needed, gets the same."""
-    with context():
+    with context(), _donating():
         exported = export()
     return replace(exported, _get_vjp=lambda _: _exported_in(context, exported.vjp))
 
@@ -179,6 +179,11 @@ def _export(
     ops = nested_ops(lowered.compiler_ir().operation)
     calls = (op for op in ops if op.name in CUSTOM_CALLS)
     return accepting({*targets, *(str(attribute_value(op, "call_target_name")) for op in calls)})
+
+
+def _donating() -> AbstractContextManager[Any]:
+    """`jax.debug_nans` turns donation off, but the program also serves calls without it."""
+    return cast(AbstractContextManager[Any], jax.debug_nans(False))
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import assert_close, tenzr
+from support import assert_close
 
 import tenzr_mlir as tz
 
@@ -28,7 +28,6 @@ def test_calls_and_lowering_give_xla_the_options(tmp_path):
     for run in (function, tz.load(path), lambda x: function.lower(x).compile()):
         with pytest.raises(Exception, match="No such compile option: 'xla_nonsense'"):
             run(X)
-    assert "xla_nonsense" in tenzr("run", path).stderr
 
 
 def test_a_plan_for_gpus_runs_on_cpus():

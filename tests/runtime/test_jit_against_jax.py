@@ -297,7 +297,16 @@ def test_what_cannot_see_into_a_program_is_refused():
         jax.shard_map(function, mesh=mesh_of(), in_specs=jax.P("d"), out_specs=jax.P("d"))(X)
 
 
-def test_clearing_jaxs_caches_frees_the_program():
+def test_debugging_turns_donation_off_only_while_it_lasts():
+    function = tz.jit(lambda x: x + 1, PLAN, donate_argnums=0)
+    x = jax.device_put(X, on(mesh_of(), "d"))
+    with jax.debug_nans(True):
+        function(x)
+    assert_close(function(x), X + 1)
+    assert x.is_deleted()
+
+
+def test_clear_cache_frees_the_program():
     function = tz.jit(lambda x: x + 1, PLAN)
     program = weakref.ref(function.program(X))
     gc.collect()
@@ -308,8 +317,8 @@ def test_clearing_jaxs_caches_frees_the_program():
 
 
 def test_weights_are_born_split():
-    init = tz.jit(lambda key: jax.random.normal(key, (4, 4)), tz.Plan({"d": 2}, {}, {"*": ["d"]}))
+    init = tz.jit(lambda key: jax.random.bits(key, (4, 4)), tz.Plan({"d": 2}, {}, {"*": ["d"]}))
     key = jax.random.key(0)
     for function in (init, jax.jit(init), init.lower(key).compile()):
-        assert_close(function(key), jax.random.normal(key, (4, 4)))
+        assert_close(function(key), jax.random.bits(key, (4, 4)))
         assert_layout(function(key), "d", mesh=PLAN.mesh)
