@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from tenzr_mlir.model.compiler_options import options_for_cpus
 from tenzr_mlir.model.export_metadata import named_shardings
 from tenzr_mlir.runtime.axis_types import FlatFunction, export_mesh, is_open, spec_on
 from tenzr_mlir.runtime.gradient import flat_call
@@ -15,8 +16,6 @@ from tenzr_mlir.sharding.mesh import describe_mesh, same_axes
 from tenzr_mlir.support.errors import TenzrError, warn
 
 _WIDE_DTYPES = ("int64", "uint64", "float64", "complex128")  # JAX narrows these unless x64 is on
-# A compiler may refuse the options of another, and a plan for GPUs can be tried on CPU devices.
-_OPTION_PREFIXES = {"cpu": "xla_cpu_", "gpu": "xla_gpu_", "tpu": "xla_tpu_"}
 
 
 class Runner:
@@ -306,12 +305,11 @@ def checks_for_nans() -> bool:
 
 
 def _for_platform(options: Mapping[str, Any], mesh: jax.sharding.Mesh | None) -> dict[str, Any]:
-    """Returns the compiler options less those of other platforms than the mesh's."""
-    if not options:
-        return {}
-    platform = mesh.devices.flat[0].platform if mesh else jax.default_backend()
-    foreign = tuple(prefix for name, prefix in _OPTION_PREFIXES.items() if name != platform)
-    return {name: value for name, value in options.items() if not name.startswith(foreign)}
+    """Lets a plan for accelerators be tried on CPU devices, with any version of XLA."""
+    if not options or (mesh.devices.flat[0].platform if mesh else jax.default_backend()) != "cpu":
+        return dict(options)
+    accepted = options_for_cpus(options).items()
+    return {name: value for name, value in accepted if not name.startswith("xla_gpu_")}
 
 
 def _cannot_run(error: Exception) -> TenzrError:
