@@ -12,6 +12,7 @@ import tenzr_mlir as tz
 from tenzr_mlir.cost.chips import CHIPS
 from tenzr_mlir.cost.machine import Machine, Work
 from tenzr_mlir.cost.timeline import Activity, Done, Launch, Repeat, Start, replay
+from tenzr_mlir.model.types import MLIR_DTYPES
 from tenzr_mlir.spmd.collective import CollectiveOp
 
 H100, GIB = CHIPS["h100"], 2**30
@@ -50,6 +51,21 @@ def test_a_torus_has_a_link_for_each_axis_and_two_if_that_wraps():
     assert rate(machine("tpu-v5e", {"a": 4, "b": 4}), "ab") == round(2 * link)
     assert rate(machine("tpu-v5e", {"a": 16, "b": 16}), "ab") == round(4 * link)
     assert rate(machine("tpu-v5e", {"s": 2, "a": 256}), "s") == 3  # between slices
+
+
+def test_without_a_switch_a_group_has_one_link_for_each_peer():
+    node = machine("mi300x", {"a": 4, "b": 2})
+    assert [rate(node, axes) for axes in ("b", "a", "ab")] == [48, 3 * 48, 7 * 48]
+    assert rate(node, "ab", "collective-permute") == 48
+
+
+def test_the_two_devices_of_a_chip_have_a_link_of_their_own_and_share_the_torus():
+    link = 90 * 0.82
+    cube = machine("tpu7x", {"x": 4, "y": 4, "z": 4, "c": 2})  # 64 chips, so every axis wraps
+    assert rate(cube, "c") == rate(cube, "c", "collective-permute") == round(6 * link)
+    assert rate(cube, "z") == rate(cube, "x") == round(2 * link / 2)
+    assert rate(cube, "zc") == round(2 * link * (7 / 8) / (3 / 4))
+    assert rate(machine("tpu7x", {"a": 4, "b": 4, "c": 4}), "a") < round(link)  # 32 chips do not
 
 
 def test_given_rates_replace_the_achieved_ones_for_their_axes_only():
@@ -110,6 +126,38 @@ def test_the_precision_of_a_product_in_f32_decides_its_rate(precision):
         report = tz.explain(tz.export(dot, x, x, hardware=preset), hardware=preset)
         achieved = peak * 1e12 * CHIPS[preset].efficiency.matmul
         assert report.flops / report.step_seconds == pytest.approx(achieved, 0.01)
+
+
+PRESETS = ("a100", "h100", "b200", "b300", "mi300x", "tpu-v5e", "tpu-v6e", "tpu7x")
+BF16 = (312, 989, 2250, 2250, 1307, 197, 918, 1153.5)
+PEAKS = {  # Tflop/s, for the presets above
+    ("float16", "float16"): BF16,
+    ("float8_e4m3fn", "float8_e5m2"): (312, 1978, 4500, 4500, 1307, 197, 918, 2300),
+    ("float8_e4m3fnuz", "float8_e4m3fnuz"): (312, 989, 2250, 2250, 2614, 197, 918, 1153.5),
+    ("float4_e2m1fn", "float4_e2m1fn"): (312, 989, 9000, 14000, 1307, 197, 918, 1153.5),
+    ("int8", "int8"): (624, 1978, 4500, 150, 2614, 394, 1836, 1153.5),
+    ("uint4", "uint4"): (624, 1978, 4500, 150, 2614, 788, 3672, 1153.5),
+    ("int8", "bfloat16"): BF16,
+    ("int8", "float8_e4m3fn"): BF16,
+    ("bfloat16", "float32"): (156, 494.5, 1125, 1125, 653.5, 197, 918, 1153.5),
+    ("complex64", "complex64"): (39, 123.6, 281, 281, 163.4, 49.25, 229.5, 288.4),
+    ("int32", "int32"): (19.5, 33.5, 37, 37, 163, 32.8, 153, 192),
+    ("float64", "float64"): (19.5, 67, 37, 1.25, 163, 8.2, 38.25, 48),
+}
+
+
+@pytest.mark.parametrize("dtypes", PEAKS, ids="-".join)
+def test_each_chip_multiplies_each_dtype_at_its_own_rate(dtypes):
+    lhs, rhs = (f"tensor<65536x65536x{MLIR_DTYPES[dtype]}>" for dtype in dtypes)
+    program = tz.loads(f"""
+        func.func @main(%a: {lhs}, %b: {rhs}) -> {rhs} {{
+          %c = stablehlo.dot_general %a, %b, contracting_dims = [1] x [0] : ({lhs}, {rhs}) -> {rhs}
+          return %c : {rhs}
+        }}""")
+    for preset, peak in zip(PRESETS, PEAKS[dtypes], strict=True):
+        report = tz.explain(program, hardware=preset)
+        achieved = peak * 1e12 * CHIPS[preset].efficiency.matmul
+        assert report.flops / report.step_seconds == pytest.approx(achieved, 0.01), preset
 
 
 def test_fused_ops_move_their_bytes_once_and_an_update_only_its_part():

@@ -50,6 +50,23 @@ ffi::Error Sum(ffi::AnyBuffer x, ffi::Result<ffi::AnyBuffer> total) {
   return ffi::Error::Success();
 }
 
+// What jax.nn.scaled_matmul computes, but on f32.
+ffi::Error ScaledDot(Floats lhs, Floats rhs, Floats lhs_scales, Floats rhs_scales,
+                     ffi::Result<Floats> out) {
+  const size_t m = lhs.dimensions()[1], n = rhs.dimensions()[1], k = lhs.dimensions()[2];
+  const size_t block = k / lhs_scales.dimensions()[2];
+  for (size_t i = 0; i < out->element_count(); ++i) {
+    size_t left = i / n * k, right = (i / (m * n) * n + i % n) * k;
+    float total = 0;
+    for (size_t j = 0; j < k; ++j, ++left, ++right) {
+      total += lhs.typed_data()[left] * lhs_scales.typed_data()[left / block] *
+               rhs.typed_data()[right] * rhs_scales.typed_data()[right / block];
+    }
+    out->typed_data()[i] = total;
+  }
+  return ffi::Error::Success();
+}
+
 // Multiplies by `factor`. It trusts the sizes in its attributes, and fails where it would overrun.
 ffi::Error Scale(Floats x, int64_t rows, ffi::Span<const int32_t> shape, ffi::Dictionary config,
                  int64_t factor, ffi::Result<Floats> y) {
@@ -62,6 +79,9 @@ ffi::Error Scale(Floats x, int64_t rows, ffi::Span<const int32_t> shape, ffi::Di
   return ffi::Error::Success();
 }
 
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    scaled_dot, ScaledDot,
+    ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Ret<Floats>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sum, Sum, ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(scale, Scale,
                               ffi::Ffi::Bind()

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax._src.cudnn import fused_attention_stablehlo as fused
 from support import custom_calls
@@ -102,6 +103,48 @@ def test_flops_are_counted_and_halved_when_causal():
     compiled = tz.explain(causal, compiled=True)
     assert tz.explain(causal).flops == compiled.flops == dense / 2
     assert "This compiler lacks __cudnn$fmhaSoftmax" in str(compiled)
+
+
+@pytest.mark.parametrize("mask", ["NO_MASK", "CAUSAL"])
+@pytest.mark.parametrize("window", [None, 256, 4096])
+@pytest.mark.parametrize(("queries", "keys"), [(1024, 1024), (512, 2048), (2048, 512)])
+def test_flops_are_those_of_the_scores_that_the_mask_keeps(queries, keys, window, mask):
+    lag = np.arange(queries)[:, None] - np.arange(keys)
+    kept = (lag >= 0) & (lag < (window or queries)) if window or mask == "CAUSAL" else lag == lag
+    tensors = {"query": bf16(2, queries, 4, SIZE), "key": bf16(2, keys, 2, SIZE)}
+    options = {"mask_type": fused.MaskType[mask], "sliding_window_length": window}
+    report = tz.explain(step(({**tensors, "value": tensors["key"]}, {}), **options))
+    forward = 4 * 2 * 4 * kept.sum() * SIZE
+    assert [each.flops for each in report.kernels] == pytest.approx([forward, 2.5 * forward], 0.01)
+
+
+def paged(window=None, layout="BTNH"):
+    """Four queries for each of two sequences, whose caches have 16 pages of 32 keys."""
+
+    def attend(query, pages, lengths, table):
+        options = {"sliding_window_length": window, "qkv_layout": layout}
+        operands = query, pages, pages, lengths, lengths, table, table
+        return fused.paged_attention(*operands, mask_type=fused.MaskType.PADDING, **options)
+
+    order = 1 if layout == "BTNH" else -1
+    tensors = bf16(2, *(4, 8)[::order], SIZE), bf16(2 * 16, *(32, 8)[::order], SIZE)
+    indices = (jax.ShapeDtypeStruct(shape, "int32") for shape in ((2,), (2, 1, 16, 1)))
+    return tz.export(attend, *tensors, *indices, hardware="h100")
+
+
+@pytest.mark.parametrize(
+    ("options", "keys"), [({}, 512), ({"layout": "BNTH"}, 512), ({"window": 64}, 64)]
+)
+def test_paged_attention_counts_every_page_that_it_sees(options, keys):
+    assert tz.explain(paged(**options)).flops == 4 * 2 * 8 * 4 * keys * SIZE
+
+
+@pytest.mark.cuda
+def test_the_gpus_compile_counts_windows_and_pages():
+    windowed = step(inputs(), mask_type=fused.MaskType.CAUSAL, sliding_window_length=32)
+    by_heads = tz.Plan({"x": 4}, {"query": [None, None, "x"]})
+    for program in (by_batch_and_heads(windowed), tz.shard(paged(), by_heads)):
+        assert tz.explain(program, True, hardware="h100").flops == tz.explain(program).flops
 
 
 def test_dropout_is_refused_unless_the_plan_runs_it_whole():

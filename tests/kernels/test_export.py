@@ -161,3 +161,19 @@ def test_triton_is_told_the_gpu():
     assert custom_calls(tz.export(kernel(), f32(128), hardware="h100"))
     with pytest.raises(Exception, match="fp8e4nv|e4m3"):  # Ampere has no such type
         tz.export(kernel(), f32(128), hardware="a100")
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="Mosaic GPU drops a cost_estimate")
+@pytest.mark.parametrize(("preset", "arch"), [("h100", (9, 0)), ("b300", (10, 3))])
+def test_mosaic_gpu_is_told_the_gpu_and_its_cost_estimate_is_read(preset, arch):
+    from jax.experimental.mosaic.gpu.utils import get_arch
+    from jax.experimental.pallas import mosaic_gpu
+
+    def copy(source, target):
+        assert (get_arch().major, get_arch().minor) == arch
+        target[...] = source[...]
+
+    cost = pl.CostEstimate(flops=77, transcendentals=0, bytes_accessed=99)
+    kernel = mosaic_gpu.kernel(copy, out_type=f32(128, 128), cost_estimate=cost)
+    (call,) = tz.explain(tz.export(kernel, f32(128, 128), hardware=preset)).kernels
+    assert (call.flops, call.bytes) == (77, 99)

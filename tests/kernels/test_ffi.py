@@ -23,6 +23,7 @@ SCALED = {
     "sizes": {"rows": "b ...", "shape": "b, ..., d", "config.batch": "b"},
     "constants": ["factor"],
 }
+SCALED_DOT = "__op$block_scaled_dot"
 TARGETS = ("norm", "totals", "sum", "scale")
 MESH = {"a": 2, "b": 4}
 X, SCALE = normal(8, 12, 16), normal(16)
@@ -36,6 +37,7 @@ def handlers(tmp_path_factory):
     library = ctypes.CDLL(built)
     for name in TARGETS:
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)))
+    jax.ffi.register_ffi_target(SCALED_DOT, jax.ffi.pycapsule(library.scaled_dot))
 
 
 def norm(x, scale):
@@ -378,3 +380,15 @@ def test_a_calls_own_rule_does_not_split_it_past_a_size_in_its_attributes():
         }""")
     with pytest.raises(tz.TenzrError, match="size of a split dimension: backend_config"):
         tz.shard(source, tz.Plan(MESH, {"#0": ["a"]}))
+
+
+@pytest.mark.parametrize("spec", [["a", "b"], ["a", None, "b"], [None, None, ["b", "a"]]])
+def test_a_scaled_matmul_keeps_each_block_with_its_scale(spec):
+    matmul = jax.ffi.ffi_call(SCALED_DOT, f32(2, 4, 3))
+    inputs = normal(2, 4, 16), normal(2, 3, 16), normal(2, 4, 4), normal(2, 3, 4)
+    program = tz.shard(export(lambda *xs: matmul(*xs), *inputs), tz.Plan(MESH, {"#0": spec}))
+    assert custom_calls(program)[0][1][0] != (2, 4, 16)
+    lhs, rhs = (
+        x * np.repeat(scales, 4, -1) for x, scales in zip(inputs[:2], inputs[2:], strict=True)
+    )
+    assert_close(program(*inputs), np.einsum("bmk,bnk->bmn", lhs, rhs))

@@ -3,6 +3,8 @@ from graphs import XYZ, f32
 from support import export
 
 import tenzr_mlir as tz
+from tenzr_mlir.cost.machine import Machine
+from tenzr_mlir.cost.timeline import replay
 from tenzr_mlir.xla import compilation
 from tenzr_mlir.xla.hlo_collectives import count_collectives
 from tenzr_mlir.xla.hlo_flops import count_flops
@@ -90,6 +92,32 @@ def test_each_spelling_of_groups(groups):
 def test_what_is_not_known_is_refused(instruction, name):
     with pytest.raises(tz.TenzrError, match=f"{name}.* cannot be counted"):
         counted(f"f32[4,8] {instruction}")
+
+
+@pytest.mark.parametrize(
+    ("start", "kind"),
+    [
+        ("call-start(%x), to_apply=%inner", "call"),
+        ("async-start(%x), calls=%inner", "async"),
+        ("fusion-start(%x), calls=%inner", "fusion"),
+        ("custom-call-start(%x), called_computations={%inner}", "custom-call"),
+        ("dot-start(%x, %x), lhs_contracting_dims={1}, rhs_contracting_dims={1}", "dot"),
+    ],
+)
+def test_an_asynchronous_dot_counts_once(start, kind):
+    module = parse_hlo(f"""HloModule m
+%inner (p: f32[4,8]) -> f32[4,4] {{
+  %p = f32[4,8] parameter(0)
+  ROOT %d = f32[4,4] dot(%p, %p), lhs_contracting_dims={{1}}, rhs_contracting_dims={{1}}
+}}
+ENTRY %main (x: f32[4,8]) -> f32[4,4] {{
+  %x = f32[4,8] parameter(0)
+  %start = ((f32[4,8]), f32[4,4]) {start}
+  ROOT %done = f32[4,4] {kind}-done(%start), calls=%inner
+}}""")
+    flat = Machine(tz.Hardware(flops=1), XYZ)
+    assert count_flops(module) == 2 * 4 * 4 * 8
+    assert sum(replay(read_schedule(module, XYZ, set()), flat).values()) == 2 * 4 * 4 * 8
 
 
 def test_a_call_that_multiplies_nothing_is_no_refusal():
