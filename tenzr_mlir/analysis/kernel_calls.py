@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from tenzr_mlir.analysis.schema import KernelCall
 from tenzr_mlir.cost.estimate import Estimate
-from tenzr_mlir.kernels.targets import target_of
+from tenzr_mlir.kernels.targets import CUSTOM_CALL, target_of
 from tenzr_mlir.opgraph.graph import Op, OpGraph
 from tenzr_mlir.opgraph.op_rules import RAGGED_DOT
 from tenzr_mlir.xla.backend import CompiledModule
@@ -35,4 +35,5 @@ def kernel_calls(
 
 
 def _is_estimated(op: Op, compiled: CompiledModule | None) -> bool:
-    return compiled is None or target_of(op.node.op) in compiled.uncounted_targets
+    name = target_of(op.node.op) if op.node.kind == CUSTOM_CALL else op.name
+    return compiled is None or name in compiled.uncounted_targets

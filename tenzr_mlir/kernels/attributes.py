@@ -36,7 +36,7 @@ def integers_in(held: Any) -> list[int] | None:
     if isinstance(held, ir.IntegerAttr) and not isinstance(held, ir.BoolAttr):
         return [held.value]
     if isinstance(held, ir.DenseIntElementsAttr | ir.DenseI32ArrayAttr | ir.DenseI64ArrayAttr):
-        return [int(element) for element in held]  # type: ignore[attr-defined]
+        return [int(element) for element in held]  # type: ignore[union-attr]
     return None
 
 
@@ -76,7 +76,7 @@ def suspects(call: ir.Operation, sizes: Collection[int], known: Collection[str] 
 
 def _may_hold(held: Any, size: int) -> bool:
     if isinstance(held, ir.ArrayAttr):
-        return any(_may_hold(element, size) for element in held)  # type: ignore[attr-defined]
+        return any(_may_hold(element, size) for element in held)
     if isinstance(held, ir.FloatAttr):
         return bool(held.value == size)
     if isinstance(held, ir.StringAttr):

@@ -35,7 +35,7 @@ _EXCHANGES_HALOS = (SLICE, PAD, REVERSE, REDUCE_WINDOW, SELECT_AND_SCATTER, SCAN
 _SCATTER_COMBINERS = frozenset(
     f"stablehlo.{name}" for name in ("add", "multiply", "minimum", "maximum", "and", "or")
 )
-_PARTITIONS_LAYOUT_CONSTRAINTS = __version_info__ >= (0, 11)
+_PARTITIONS_LAYOUT_CONSTRAINTS = _PARTITIONS_FFTS = __version_info__ >= (0, 11)
 
 
 def kind_of(op: ir.Operation) -> str:
@@ -108,7 +108,7 @@ def _is_never_partitioned(op: ir.Operation, kind: str, operands: Sequence[Shape]
         return not isinstance(element, ir.F32Type | ir.BF16Type)
     if kind == "stablehlo.custom_call" and not _PARTITIONS_LAYOUT_CONSTRAINTS:
         return bool(attribute_value(op, "call_target_name") == "LayoutConstraint")
-    return kind == TOP_K
+    return kind == TOP_K or (kind == "stablehlo.fft" and not _PARTITIONS_FFTS)
 
 
 def _has_known_combiner(scatter: ir.Operation) -> bool:

@@ -130,7 +130,7 @@ def _answer_as_backend(answers: Answers, stack: ExitStack) -> None:
 
     def forget_backends() -> None:
         for lookup in (xla_bridge.get_backend, xla_bridge.local_devices, xla_bridge.process_count):
-            lookup.cache_clear()  # type: ignore[attr-defined]
+            lookup.cache_clear()
 
     forget_backends()
     stack.callback(forget_backends)

@@ -10,7 +10,13 @@ from tenzr_mlir.xla.compilation import compile_in_worker, module_to_compile
 from tenzr_mlir.xla.hlo_collectives import count_collectives
 from tenzr_mlir.xla.hlo_flops import count_flops
 from tenzr_mlir.xla.hlo_parser import parse_hlo
-from tenzr_mlir.xla.stand_ins import STAND_IN, decompose_ragged_dots, use_stand_ins, with_real_names
+from tenzr_mlir.xla.stand_ins import (
+    STAND_IN,
+    decompose_ragged_dots,
+    routines_that_cpus_expand,
+    use_stand_ins,
+    with_real_names,
+)
 from tenzr_mlir.xla.worker import PARTITIONED, SIMPLIFIED, Request
 
 MAX_DEVICES = 4096
@@ -25,6 +31,7 @@ class CpuBackend:
             raise TenzrError(f"A compile takes at most {MAX_DEVICES:,} devices, not {mesh.size:,}.")
         module, ragged_dots = decompose_ragged_dots(module_to_compile(prepared))
         lacking = use_stand_ins(module.operation, keeps_attention_config=False)
+        routines, routine_ids = routines_that_cpus_expand(module.operation)
         half_types = replace_bf16(module.operation)
         passes = (SIMPLIFIED, PARTITIONED) if mesh.size > 1 else (SIMPLIFIED,)
         stand_ins = tuple(STAND_IN + target for target in lacking)
@@ -36,11 +43,11 @@ class CpuBackend:
         return CompiledModule(
             compiler=self.name,
             memory=compiled.memory,
-            flops=count_flops(hlo, skipped=ragged_dots),
+            flops=count_flops(hlo, skipped=ragged_dots | routine_ids),
             collectives=count_collectives(hlo, mesh, partitioned, half_types),
             peak_buffers=compiled.peak_buffers,
             argument_shardings=compiled.argument_shardings,
             result_shardings=compiled.result_shardings,
             hlo=with_real_names(compiled.optimized),
-            uncounted_targets=frozenset((*lacking, RAGGED_DOT)),
+            uncounted_targets=frozenset((*lacking, *routines, RAGGED_DOT)),
         )

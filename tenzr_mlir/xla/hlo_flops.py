@@ -34,11 +34,12 @@ def count_flops(
         dots: The ids of the source's dots, to recognize one that became a product and a sum.
         skipped: The ids of the source's ops whose instructions the caller counts otherwise.
     """
-    return sum(
-        _flops(each.as_synchronous(), dots) * executions
-        for each, executions in module.walk()
-        if not skipped or skipped.isdisjoint(parse_path(each.op_name))
-    )
+
+    def is_skipped(instruction: Instruction) -> bool:
+        return not skipped.isdisjoint(parse_path(instruction.op_name))
+
+    instructions = module.walk(is_skipped if skipped else None)
+    return sum(_flops(each.as_synchronous(), dots) * runs for each, runs in instructions)
 
 
 def stated_flops(instruction: Instruction) -> int:

@@ -8,7 +8,7 @@ An instruction is one line, whose attributes are kept as text and searched when 
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -72,13 +72,19 @@ class Instruction:
         return self
 
 
+_Predicate = Callable[[Instruction], bool]
+
+
 class HloModule(NamedTuple):
     computations: dict[str, list[Instruction]]
     entry: str
 
-    def walk(self) -> Iterator[tuple[Instruction, int]]:
-        """Yields each instruction, and how often it runs. An unknown trip count is taken as one."""
-        return self._walk(self.entry, 1)
+    def walk(self, skip: _Predicate | None = None) -> Iterator[tuple[Instruction, int]]:
+        """Yields each instruction, and how often it runs. An unknown trip count is taken as one.
+
+        An instruction that `skip` selects is left out, with all that it calls.
+        """
+        return self._walk(self.entry, 1, skip)
 
     def scheduled(self) -> Iterator[Instruction]:
         """Yields each instruction that runs as a step of its own, and so none inside a fusion."""
@@ -97,12 +103,16 @@ class HloModule(NamedTuple):
             called = instruction.find(r"to_apply=(\S+)") or ""
         return _NAME.findall(called)
 
-    def _walk(self, computation: str, executions: int) -> Iterator[tuple[Instruction, int]]:
+    def _walk(
+        self, computation: str, executions: int, skip: _Predicate | None
+    ) -> Iterator[tuple[Instruction, int]]:
         for each in self.computations[computation]:
+            if skip and skip(each):
+                continue
             yield each, executions
             for callee in self.callees(each):
                 trips = each.find(r'"known_trip_count":\{"n":"(\d+)"')
-                yield from self._walk(callee, executions * int(trips or 1))
+                yield from self._walk(callee, executions * int(trips or 1), skip)
 
 
 def parse_hlo(text: str) -> HloModule:

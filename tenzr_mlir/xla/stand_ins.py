@@ -11,7 +11,7 @@ from tenzr_mlir.ir.bindings import ir
 from tenzr_mlir.ir.builders import replace_with_call
 from tenzr_mlir.ir.ops import attribute, attribute_value, entries, nested_ops, remove_attribute
 from tenzr_mlir.ir.serialization import read_module, to_portable
-from tenzr_mlir.kernels import cudnn
+from tenzr_mlir.kernels import cudnn, linear_algebra
 from tenzr_mlir.kernels.lookup import kernel_of
 from tenzr_mlir.kernels.targets import is_kernel, is_linear_algebra, target_of
 from tenzr_mlir.model.model import FRONTEND_ATTRIBUTES
@@ -25,6 +25,13 @@ STATED_FLOPS = "tenzr_flops"
 MOCK_UNKNOWN_KERNELS = "--xla_gpu_mock_custom_calls=true"
 """The GPU's compiler then takes a call whose handler is not registered."""
 
+_EXPANDED_ON_CPUS = (
+    "cholesky",
+    "triangular_solve",
+    "Eigh",
+    "Qr",
+    "ProductOfElementaryHouseholderReflectors",
+)
 # How the names of JAX's own linear algebra begin on platforms other than CUDA.
 _OTHER_PLATFORMS = {
     "the CPU": ("lapack_", "blas_", "cpu_", "ducc_", "dynamic_ducc_"),
@@ -60,6 +67,19 @@ def decompose_ragged_dots(module: ir.Module) -> tuple[ir.Module, set[int]]:
         ids.update(path_of(op.location))
         replace_with_call(op, attribute(op, "decomposition"), list(op.operands))
     return module, ids
+
+
+def routines_that_cpus_expand(module: ir.Operation) -> tuple[set[str], set[int]]:
+    """Returns the names and ids of the solvers that the CPU's compiler turns into loops.
+
+    An accelerator has a library for those, so the dots in such a loop say nothing about its flops.
+    """
+    names, ids = set(), set()
+    for op in filter(linear_algebra.is_routine, nested_ops(module)):
+        if (name := linear_algebra.describe(op).name) in _EXPANDED_ON_CPUS:
+            names.add(name)
+            ids.update(path_of(op.location))
+    return names, ids
 
 
 def with_real_names(hlo: str) -> str:

@@ -19,7 +19,6 @@ ROUTINES = {  # with the textbook flops for one matrix
     "qr": (lambda a: jnp.linalg.qr(a, mode="r"), 4 * N**3 / 3),
     "eigh": (jnp.linalg.eigh, 9 * N**3),
     "svd": (jnp.linalg.svd, 26 * N**3),
-    "fft": (lambda a: jnp.fft.fft(a[..., :32] * 1j), N * 5 * 32 * 5),
 }
 
 
@@ -46,6 +45,21 @@ def test_a_compile_counts_the_same(hardware):
         in_halves(all_routines, MATRICES, hardware=hardware), True, hardware=hardware
     )
     assert report.flops == sum(flops for _, flops in ROUTINES.values()) * BATCH / 2
+
+
+def test_the_cpus_loops_for_a_tpus_solvers_are_not_counted_in_their_place():
+    names = ("triangular solve", "cholesky", "qr", "eigh")
+    program = in_halves(lambda a: [ROUTINES[n][0](a) for n in names], MATRICES, hardware="tpu-v5p")
+    report = tz.explain(program, True, hardware="tpu-v5p")
+    assert report.flops == sum(ROUTINES[name][1] for name in names) * BATCH / 2
+
+
+def test_an_fft_has_the_flops_and_the_traffic_that_the_compile_has():
+    program = in_halves(lambda x: jnp.fft.fft(x * 1j), f32(BATCH, 32), hardware=None)
+    estimate, compiled = tz.explain(program), tz.explain(program, compiled=True)
+    rows = BATCH if compiled.wire_bytes else BATCH / 2  # jaxlib 0.10 gathers the batch
+    assert estimate.flops == compiled.flops == rows * 5 * 32 * 5
+    assert estimate.wire_bytes == compiled.wire_bytes
 
 
 @pytest.mark.cuda
