@@ -63,6 +63,14 @@ class IntegerKeys:
 
 
 @dataclass(frozen=True)
+class InitOnce:
+    """Starts a sum or product from its identity, and applies the initial value to the result."""
+
+    reducer: str
+    identity: int
+
+
+@dataclass(frozen=True)
 class Int32Indices:
     """Converts a gather's or scatter's indices to i32. Those that are out of bounds stay so."""
 
@@ -74,7 +82,17 @@ class IotaByRows:
     rows: int
 
 
-Measure = Unsplit | Clamped | RowMajor | Barrier | Copied | IntegerKeys | Int32Indices | IotaByRows
+Measure = (
+    Unsplit
+    | Clamped
+    | RowMajor
+    | Barrier
+    | Copied
+    | IntegerKeys
+    | InitOnce
+    | Int32Indices
+    | IotaByRows
+)
 Guard = Callable[[Site, int], Iterable[Measure]]
 """Given an op and the mesh's size, it returns the measures to take. For a safe op, none."""
 
@@ -88,15 +106,11 @@ class GuardBuilder:
 
     def build(self, measures: Set[Measure]) -> None:
         op = self._op
-        if Int32Indices() in measures:
-            self._convert_indices()
-        for measure in measures:
-            if isinstance(measure, IntegerKeys):
-                self._compare_keys(measure.is_maximum)
+        original = list(op.operands)
+        for measure in sorted(measures, key=repr):  # so that the output does not vary
+            self._before(measure)
         for position, operand in enumerate(op.operands):
             op.operands[position] = self._guarded(operand, position, measures)
-        for dim in sorted(each.dim for each in measures if isinstance(each, Clamped)):
-            self._clamp_start(dim)
         if _unsplit_dims(measures, None) or any(isinstance(m, IotaByRows) for m in measures):
             move_own_sharding(op)
         self._ops.at = ir.InsertionPoint.after(op)
@@ -104,12 +118,36 @@ class GuardBuilder:
             uses = [(use.owner.operation, use.operand_number) for use in result.uses]
             value = self._guarded(result, None, measures)
             for measure in measures:
-                if isinstance(measure, IntegerKeys):
-                    value = from_keys(self._ops, value, attribute_value(op, FLOAT_TYPE))
-                elif isinstance(measure, IotaByRows):
-                    value = self._iota_by_rows(measure.rows)
+                value = self._after(measure, value, original)
             for user, position in uses:
                 user.operands[position] = value
+
+    def _before(self, measure: Measure) -> None:
+        """Rewrites the op's operands, if the measure does."""
+        match measure:
+            case Clamped(dim):
+                self._clamp_start(dim)
+            case Int32Indices():
+                self._convert_indices()
+            case IntegerKeys(is_maximum):
+                self._compare_keys(is_maximum)
+            case InitOnce(_, identity):
+                ops, init = self._ops, self._op.operands[1]
+                number = ops.constant(ops.tensor(ops.integer(32)), identity)
+                start = ops.cast("convert", number, element_type(init))
+                self._op.operands[1] = ops.instead_of(init, start)
+
+    def _after(self, measure: Measure, result: SsaValue, operands: list[SsaValue]) -> SsaValue:
+        """Returns what stands in for the result, given the operands that the op had."""
+        match measure:
+            case IntegerKeys():
+                return from_keys(self._ops, result, element_type(operands[0]))
+            case InitOnce(reducer, _):
+                init = self._ops.broadcast(operands[1], like=result)
+                return self._ops.elementwise(reducer, result, init)
+            case IotaByRows(rows):
+                return self._iota_by_rows(rows)
+        return result
 
     def _guarded(self, value: SsaValue, operand: int | None, measures: Set[Measure]) -> SsaValue:
         """Returns what stands in for that operand, or for a result if it is None."""
@@ -158,9 +196,7 @@ class GuardBuilder:
         # Splitting the columns would bring the long offsets back.
         indices = self._constrain(ops.elementwise("add", starts, column), {dim + 1})
         flat = ops.add("reshape", ops.tensor(i64, *shape), indices)
-        # XLA drops the op itself, which stays only so that the guard can be removed again.
-        never = ops.constant(ops.tensor(ops.integer(1)), 0)
-        return ops.elementwise("select", never, iota, ops.cast("convert", flat, element_type(iota)))
+        return ops.instead_of(iota, ops.cast("convert", flat, element_type(iota)))
 
     def _clamp_start(self, dim: int) -> None:
         operand, window, first = dynamic_window(self._op)
@@ -179,13 +215,9 @@ class GuardBuilder:
         if type.has_static_shape:
             flat = ops.add("reshape", ops.tensor(type.element_type, prod(type.shape)), value)
             return ops.add("reshape", type, ops.elementwise("optimization_barrier", flat))
-        i32 = ops.integer(32)
-        one = ops.tensor(i32, 1)
-        sizes = [ops.add("reshape", one, ops.size(value, dim)) for dim in range(type.rank)]
-        count = reduce(partial(ops.elementwise, "multiply"), sizes)
-        shape = ops.add(
-            "concatenate", ops.tensor(i32, type.rank), *sizes, dimension=ops.dimension(0)
-        )
+        sizes = (ops.size(value, dim) for dim in range(type.rank))
+        size = reduce(partial(ops.elementwise, "multiply"), sizes)
+        count, shape = ops.add("reshape", ops.tensor(ops.integer(32), 1), size), ops.shape(value)
         vector = ops.tensor(type.element_type, ir.ShapedType.get_dynamic_size())
         flat = ops.add("dynamic_reshape", vector, value, count)
         kept = ops.elementwise("optimization_barrier", flat)

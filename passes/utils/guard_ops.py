@@ -46,6 +46,24 @@ class GuardOps:
             return self.constant(scalar, size)
         return self.add("get_dimension_size", scalar, value, dimension=self.dimension(dim))
 
+    def shape(self, value: SsaValue) -> SsaValue:
+        """Returns a vector of the value's sizes."""
+        i32, rank = self.integer(32), len(sizes_of(value))
+        sizes = [self.add("reshape", self.tensor(i32, 1), self.size(value, d)) for d in range(rank)]
+        return self.add("concatenate", self.tensor(i32, rank), *sizes, dimension=self.dimension(0))
+
+    def broadcast(self, scalar: SsaValue, like: SsaValue) -> SsaValue:
+        none = ir.DenseI64ArrayAttr.get([], self._context)
+        if None not in sizes_of(like):
+            return self.add("broadcast_in_dim", like.type, scalar, broadcast_dimensions=none)
+        operands = (scalar, self.shape(like))
+        return self.add("dynamic_broadcast_in_dim", like.type, *operands, broadcast_dimensions=none)
+
+    def instead_of(self, original: SsaValue, value: SsaValue) -> SsaValue:
+        """Returns `value`, by an op that XLA folds but that leads `remove_guards` to `original`."""
+        never = self.constant(self.tensor(self.integer(1)), 0)
+        return self.elementwise("select", never, original, value)
+
     def dimension(self, dim: int) -> ir.Attribute:
         return ir.IntegerAttr.get(self.integer(64), dim)
 

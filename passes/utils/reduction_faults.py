@@ -1,20 +1,21 @@
 """When XLA gets a reduction wrong. `xla_faults.py` has the table."""
 
 from collections.abc import Iterator
-from itertools import starmap
+from itertools import product, starmap
 
 from tenzr_mlir.ir.bindings import SsaValue, ir
 from tenzr_mlir.ir.ops import attribute, blocks, terminator
 from tenzr_mlir.model.call_graph import Site
-from tenzr_mlir.passes.utils.guard_builder import IntegerKeys, Unsplit
+from tenzr_mlir.passes.utils.guard_builder import InitOnce, IntegerKeys, Measure, Unsplit
 from tenzr_mlir.passes.utils.index_ranges import constant_fill
 from tenzr_mlir.passes.utils.softmax import only_shifts_softmax
 from tenzr_mlir.passes.utils.windows import Window, element_type, slidings
 
 REDUCE = "stablehlo.reduce"
+POOL = "stablehlo.reduce_window"
 POOL_GRADIENT = "stablehlo.select_and_scatter"
 
-_IDENTITIES: dict[str | None, int] = {"stablehlo.add": 0, "stablehlo.multiply": 1}
+_IDENTITIES = {"stablehlo.add": 0, "stablehlo.multiply": 1}
 _EXTREMES = ("stablehlo.maximum", "stablehlo.minimum")
 _BITWISE = ("stablehlo.and", "stablehlo.or")
 _IDEMPOTENT = (*_EXTREMES, *_BITWISE, "stablehlo.select")
@@ -34,7 +35,7 @@ def lost_nan(site: Site, devices: int) -> Iterator[IntegerKeys]:
         return
     if op.name == REDUCE and only_shifts_softmax(site):
         return
-    if op.name == "stablehlo.reduce_window" and not _is_global_pool(op):
+    if op.name == POOL and not _is_global_pool(op):
         return
     yield IntegerKeys(is_maximum=reducer == "stablehlo.maximum")
 
@@ -51,23 +52,26 @@ def unusual_reducer(site: Site, devices: int) -> Iterator[Unsplit]:
             yield from (Unsplit(0, dim) for dim in attribute(op, "dimensions"))
 
 
-def repeated_init(site: Site, devices: int) -> Iterator[Unsplit]:
+def repeated_init(site: Site, devices: int) -> Iterator[Measure]:
     """Each device starts from the initial value, so a sum would count it once for each.
 
-    Adding that value once, after a sum from 0, would need no gather. But on one device XLA itself
-    counts it several times at some sizes, so only the unsplit op gives the unsharded numbers.
+    A split pool also fills its padding with that value, where one device skips the padding. Even an
+    unsplit sum counts it several times at some sizes, so it is taken out of the op where possible.
     """
-    op = site.node.op
-    if not _has_neutral_init(site):
-        for position in range(len(op.results)):
-            yield from (Unsplit(position, dim) for dim in attribute(op, "dimensions"))
-
-
-def init_as_padding(site: Site, devices: int) -> Iterator[Unsplit]:
-    """XLA skips a pool's padding on one device, but fills it with the initial value if split."""
     op = site.node.op
     if _has_neutral_init(site):
         return
+    is_plain = op.name in (REDUCE, POOL) and len(op.results) == 1
+    reducer = _reducer(op) if is_plain else ""
+    if reducer in _IDENTITIES and element_type(op.operands[1]) == element_type(op.result):
+        yield InitOnce(reducer.removeprefix("stablehlo."), _IDENTITIES[reducer])
+    elif op.name == REDUCE:
+        yield from starmap(Unsplit, product(range(len(op.results)), attribute(op, "dimensions")))
+    else:
+        yield from _padded_dims(op)
+
+
+def _padded_dims(op: ir.Operation) -> Iterator[Unsplit]:
     for sliding in slidings(op):
         # The gradient also fills the windows that a shard shares with its neighbour.
         is_padded = (sliding.window.low, sliding.window.high) != (0, 0)
@@ -91,7 +95,7 @@ def _has_neutral_init(site: Site) -> bool:
         *_, body = blocks(op)
     first = 2 if op.name == POOL_GRADIENT else len(op.results)
     for position, result in enumerate(terminator(body).operands, first):
-        kind = result.owner.name if isinstance(result, ir.OpResult) else None
+        kind = result.owner.name if isinstance(result, ir.OpResult) else ""
         if kind not in _IDEMPOTENT:
             identity = _IDENTITIES.get(kind)
             if identity is None or constant_fill(op.operands[position]) != identity:
@@ -104,7 +108,7 @@ def _is_global_pool(op: ir.Operation) -> bool:
     return bool(sliding) and all(each.output_size == 1 for each in sliding)
 
 
-def _reducer(op: ir.Operation) -> str | None:
-    """Returns the kind of the body's op, if it has only one before its return."""
+def _reducer(op: ir.Operation) -> str:
+    """Returns the kind of the body's only op before its return, or "" if it has several."""
     ops = op.regions[0].blocks[0].operations
-    return ops[0].name if len(ops) == 2 else None
+    return ops[0].name if len(ops) == 2 else ""

@@ -26,7 +26,7 @@ from tenzr_mlir.passes.utils.guard_builder import (
 )
 from tenzr_mlir.passes.utils.index_faults import SCATTER
 from tenzr_mlir.passes.utils.long_dimensions import IOTA, long_iota
-from tenzr_mlir.passes.utils.reduction_faults import POOL_GRADIENT, REDUCE
+from tenzr_mlir.passes.utils.reduction_faults import POOL, POOL_GRADIENT, REDUCE
 from tenzr_mlir.passes.utils.windows import sizes_of
 from tenzr_mlir.sharding import Mesh
 
@@ -36,7 +36,7 @@ PADS = ("stablehlo.pad", "stablehlo.dynamic_pad")
 SLICES = ("stablehlo.slice", "stablehlo.real_dynamic_slice")
 CONVOLUTIONS = ("stablehlo.convolution", "stablehlo.dynamic_conv")
 GATHERS = ("stablehlo.gather", "stablehlo.dynamic_gather")
-POOLS = ("stablehlo.reduce_window", "stablehlo.dynamic_reduce_window", POOL_GRADIENT)
+POOLS = (POOL, "stablehlo.dynamic_reduce_window", POOL_GRADIENT)
 
 
 @dataclass(frozen=True)
@@ -146,11 +146,10 @@ FAULTS = (
     Fault("strided_slice", SLICES, "wrong numbers", _BOTH, window_faults.strided_to_one),
     Fault("trimmed_end", SLICES + PADS, "an error", _BOTH, window_faults.trimmed_within_shard),
     Fault("unusual_reducer", (REDUCE,), "an error", _BOTH, reduction_faults.unusual_reducer),
-    Fault("repeated_init", (REDUCE,), "wrong numbers", _BOTH, reduction_faults.repeated_init),
-    Fault("init_as_padding", POOLS, "wrong numbers", _BOTH, reduction_faults.init_as_padding),
     Fault(
-        "lost_nan", (REDUCE, SCATTER, POOLS[0]), "wrong numbers", _BOTH, reduction_faults.lost_nan
+        "repeated_init", (REDUCE, *POOLS), "wrong numbers", _BOTH, reduction_faults.repeated_init
     ),
+    Fault("lost_nan", (REDUCE, SCATTER, POOL), "wrong numbers", _BOTH, reduction_faults.lost_nan),
     Fault("long_iota", (IOTA,), "wrong numbers", _OLD, long_iota),
     Fault("index_type", (*GATHERS, SCATTER), "an abort", _OLD, index_faults.index_type),
     Fault(

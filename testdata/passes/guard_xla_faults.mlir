@@ -60,8 +60,10 @@ func.func @maximum(%x: tensor<8xbf16>, %init: tensor<bf16>) -> tensor<bf16> {
 // -----
 
 // CHECK-LABEL: func.func @sum_from_an_argument
-// CHECK-NEXT:    %[[IN:.*]] = sdy.sharding_constraint %arg0 <@mesh, [{}, {?}]> {tenzr.guard = "repeated_init"}
-// CHECK-NEXT:    stablehlo.reduce(%[[IN]] init: %arg1)
+// CHECK:         %[[ZERO:.*]] = stablehlo.select
+// CHECK-NEXT:    %[[SUM:.*]] = stablehlo.reduce(%arg0 init: %[[ZERO]])
+// CHECK-NEXT:    %[[INIT:.*]] = stablehlo.broadcast_in_dim %arg1
+// CHECK-NEXT:    stablehlo.add %[[SUM]], %[[INIT]] {tenzr.guard = "repeated_init"}
 sdy.mesh @mesh = <["x"=2]>
 func.func @sum_from_an_argument(%x: tensor<8x4xf32>, %init: tensor<f32>) -> tensor<4xf32> {
   %0 = stablehlo.reduce(%x init: %init) applies stablehlo.add across dimensions = [0] : (tensor<8x4xf32>, tensor<f32>) -> tensor<4xf32>

@@ -220,7 +220,7 @@ CASES = [
         tz.Plan({"a": 2}, {"x": ["a"]}),
     ),
     (
-        "init_as_padding",
+        "repeated_init",
         lambda x, start: lax.reduce_window(x, start, lambda a, b: a + b, [3], [1], "SAME"),
         [normal(8), np.float32(5)],
         tz.Plan({"a": 2}, {"x": ["a"]}, {"**": ["a"]}),
@@ -404,8 +404,9 @@ def test_the_vjp_is_guarded():
         lambda x: lax.dynamic_update_slice(x, x[:1] + 1, (jnp.sum(x < 9), 0)),
         lambda x: lax.dynamic_slice(x, (jnp.sum(x < 9), 0), (4, 1)),
         lambda x: jnp.fft.fft(x[..., None] * jnp.arange(4)) * 3,
+        lambda x: lax.reduce(x[..., None] * jnp.arange(4), x.sum(), lambda a, b: a + b, (2,)),
     ],
-    ids=["pad", "dynamic_pad", "dynamic_pool", "update", "slice", "fft"],
+    ids=["pad", "dynamic_pad", "dynamic_pool", "update", "slice", "fft", "init"],
 )
 def test_guards_hold_with_symbolic_shapes(function, shape):
     exported = export(function, jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), X.dtype))
@@ -480,6 +481,14 @@ def test_ordinary_ops_get_no_guard(function):
     sharded = tz.shard(exported, tz.Plan({"a": 4}, {"#0": ["a"]}))
     assert not guards(sharded)
     assert_close(sharded(X), exported.call(X))
+
+
+def test_a_long_sum_counts_its_initial_value_once_and_gathers_nothing():
+    x, start = normal(8, 512), np.float32(5)
+    exported = export(lambda x, start: lax.reduce(x, start, lambda a, b: a + b, (1,)), x, start)
+    sharded = tz.shard(exported, tz.Plan({"a": 2, "b": 2}, {"x": ["a", "b"]}))
+    assert_close(sharded(x, start), x.sum(1) + start)
+    assert [collective.kind for collective in tz.explain(sharded).collectives] == ["all-reduce"]
 
 
 def test_a_loop_that_runs_past_the_end_is_clamped():

@@ -47,11 +47,14 @@ def _reduce_from(x, start, reducer, axes, is_traced, count):
 @op("iuf", rounding=Rounding.SUMS, is_continuous=False)
 def reduce_from(draw, x):
     """Its initial value is not the identity."""
+    axis = draw.axis(x)
+    # In a longer sum, XLA counts that value several times even on one device.
+    reducers = (lax.max, lax.min, *[lax.add] * 2 * (x.shape[axis] <= 32))
     return call(
         _reduce_from,
         draw.array((), x.dtype),
-        reducer=draw.choice((lax.add, lax.add, lax.max, lax.min)),
-        axes=draw.axes(x)[:2],
+        reducer=draw.choice(reducers),
+        axes=(axis,),
         is_traced=draw.chance(0.7),
         count=draw.often(1, 1, 2),
     )
