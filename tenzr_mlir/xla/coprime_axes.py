@@ -45,7 +45,7 @@ def check_coprime_reshards(code: bytes, signature: ExportSignature, platforms: i
                 specialization = Specialization(signature, sizes, platform)
                 prepared = without_device_order(prepare_module(read_module(code), specialization))
                 compile_in_worker(
-                    module_to_compile(prepared), prepared.mesh, Request(mesh.size, ())
+                    module_to_compile(prepared), prepared.mesh, Request(mesh.size, (), {})
                 )
         except TenzrError as error:
             # The real compile reports any other error, unless a missing kernel caused it.
