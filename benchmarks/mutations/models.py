@@ -65,7 +65,7 @@ def conv(random):
         "head": weight(random, 16, 16),
     }
     batch = {
-        "x": weight(random, BATCH, 6, 6, 4, fan_in=1),
+        "x": weight(random, BATCH, 4, 4, 4, fan_in=1),
         "labels": random.integers(16, size=BATCH, dtype=np.int32),
     }
     rules = {"params/up": [..., "model"], "params/down": [None, None, "model"]}

@@ -1,40 +1,31 @@
 """Runs a sharded program beside its source, and compares the results."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import starmap
-from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from typing import Any
 
 import jax
-import numpy as np
 
 from tenzr_mlir.api.feed import Feed
 from tenzr_mlir.api.load import load
-from tenzr_mlir.api.program import Program, artifact_of
+from tenzr_mlir.api.program import Program
+from tenzr_mlir.api.trials import Trial, subject_of
 from tenzr_mlir.model.tensors import Tensor
 from tenzr_mlir.model.types import describe_type
 from tenzr_mlir.plan.resolution import plain
 from tenzr_mlir.runtime.comparing import compare_results
 from tenzr_mlir.runtime.differences import Verdict
-from tenzr_mlir.runtime.inputs import is_inexact, to_jax, to_numpy
-from tenzr_mlir.runtime.noise import noise_probes
+from tenzr_mlir.runtime.inputs import is_inexact, to_numpy
 from tenzr_mlir.runtime.replicas import compare_replicas
-from tenzr_mlir.runtime.runner import Runner, reading_results, runtime_mesh, wait_for
+from tenzr_mlir.runtime.runner import reading_results, runtime_mesh
 from tenzr_mlir.runtime.seeding import shrunk
 from tenzr_mlir.runtime.tensor_files import Stored, in_memory, open_tensors
 from tenzr_mlir.sharding import PartitionSpec
 from tenzr_mlir.sharding.coercion import is_integer
 from tenzr_mlir.sharding.named import undivided
 from tenzr_mlir.sharding.spec import closed, describe_spec
-from tenzr_mlir.support.errors import TenzrError, located
-
-# XLA may skip a rounding to 16 bits inside a fusion, and it fuses the two programs differently. One
-# of them would then have ties, as in a router's softmax, that the other lacks.
-_ROUND_AS_WRITTEN = {"xla_allow_excess_precision": False}
-# By mesh. A source that is checked against several plans, or on several inputs, compiles once.
-_RUNNERS: WeakKeyDictionary[Program, dict[Any, Runner]] = WeakKeyDictionary()
+from tenzr_mlir.support.errors import TenzrError
 
 
 @dataclass(frozen=True)
@@ -131,99 +122,60 @@ def check(
     shared = _shared_arguments(reference, candidate)
     devices = max(program.to_exported().nr_devices for program in (reference, candidate))
     feed = Feed(reference, _given(reference, inputs), dims or {}, default_size=2 * devices)
-    trial = _Trial(reference, candidate, shared, feed, seed, tolerance)
+    original = subject_of(reference, "The source")
     made_up = [a for a in reference.arguments if a.used and a.index not in feed.given]
 
-    def run_source(all_positive: bool) -> _Run:
+    def run_source(all_positive: bool) -> Trial:
         tensors = (feed.tensor(a.index, seed, all_positive) for a in reference.arguments)
-        return trial.run_source([tensor.whole() for tensor in tensors])
+        return original.run([tensor.whole() for tensor in tensors])
 
-    run = run_source(all_positive=False)
-    if made_up and run.nans:  # some models need positive inputs in ways that their ops do not show
-        run = min(run, run_source(all_positive=True), key=lambda attempt: attempt.nans)
-    results = trial.compare(run)
-    if made_up and feed.domains.takes_norm and all(result.ok for result in results):
-        # Clipping gives the same step for any multiple of a large gradient, so try a small one.
-        arrays = list(run.arguments)
-        for number in (argument.index for argument in made_up):
-            arrays[number] = shrunk(arrays[number], feed.domains.arguments[number])
-        if not (run := trial.run_source(arrays)).nans:
-            pairs = zip(results, trial.compare(run), strict=True)
-            results = tuple(first if second.ok else second for first, second in pairs)
-    return CheckReport(results, tuple(argument.path for argument in made_up))
-
-
-class _Run(NamedTuple):
-    """One run of a program."""
-
-    arguments: Sequence[Any]
-    on_devices: list[Any]
-    results: list[Any]
-    """The same results in NumPy."""
-
-    @property
-    def nans(self) -> int:
-        return sum(int(np.isnan(a).sum()) for a in self.results if is_inexact(a.dtype))
-
-
-@dataclass(frozen=True)
-class _Trial:
-    """Two programs, and the terms on which they are compared."""
-
-    source: Program
-    candidate: Program
-    shared: Sequence[int]
-    """The numbers of the source's arguments that the candidate takes."""
-    feed: Feed
-    seed: int
-    tolerance: float | None
-
-    def run_source(self, arrays: Sequence[Any]) -> _Run:
-        with located("The source"):
-            return self._run(self.source, arrays, range(len(arrays)))
-
-    def compare(self, expected: _Run) -> tuple[ResultCheck, ...]:
-        """Runs the candidate on the arguments of a run of the source, and judges each result."""
-        arrays, domains = expected.arguments, self.feed.domains
-        with located("The sharded program"):
-            actual = self._run(self.candidate, arrays, self.shared)
-        probes = noise_probes(arrays, domains, lambda a: self.run_source(a).results, self.seed)
+    def compare_with(expected: Trial) -> list[ResultCheck]:
+        arrays, domains = expected.arguments, feed.domains
+        actual = subject_of(candidate, "The sharded program").run([arrays[n] for n in shared])
+        noise = original.probes(arrays, domains, seed)
         verdicts = compare_results(
-            actual.results, expected.results, arrays, probes, domains.epsilon, self.tolerance
+            actual.results, expected.results, arrays, noise, domains.epsilon, tolerance
         )
         sides = zip(
-            self.candidate.results, verdicts, actual.on_devices, expected.on_devices, strict=True
+            candidate.results, verdicts, actual.on_devices, expected.on_devices, strict=True
         )
         with reading_results():
-            return tuple(starmap(self._check_result, sides))
+            return [_check_result(candidate, *side, tolerance) for side in sides]
 
-    def _run(self, program: Program, arrays: Sequence[Any], numbers: Sequence[int]) -> _Run:
-        leaves = [to_jax(arrays[number], self.feed.dtypes[number]) for number in numbers]
-        results = wait_for(_runner(program).run_flat(leaves))
-        with reading_results():
-            return _Run(arrays, results, list(map(to_numpy, results)))
-
-    def _check_result(self, result: Tensor, verdict: Verdict, got: Any, wanted: Any) -> ResultCheck:
-        error, allowed, problem = verdict
-        problems = [problem, _layout_problem(self.candidate, result, got)]
-        # Copies must be equal, unless the user has said how far floats may be off.
-        leeway = (self.tolerance or 0) if is_inexact(wanted.dtype) else 0
-        for whose, array in (("its", got), ("the source's", wanted)):
-            copies = compare_replicas(array)
-            if copies and copies.error > leeway:
-                problems.append(f"{whose} copies are not equal: {copies.describe()}")
-                error = max(error, copies.error)
-        return ResultCheck(result.path, error, allowed, result.spec, tuple(filter(None, problems)))
+    trial = run_source(all_positive=False)
+    if made_up and trial.nans:  # a model may need positive inputs in ways that its ops do not show
+        trial = min(trial, run_source(all_positive=True), key=lambda attempt: attempt.nans)
+    results = compare_with(trial)
+    if made_up and feed.domains.takes_norm and all(result.ok for result in results):
+        # Clipping gives the same step for any multiple of a large gradient, so try a small one.
+        small = list(trial.arguments)
+        for number in (argument.index for argument in made_up):
+            small[number] = shrunk(small[number], feed.domains.arguments[number])
+        if not (trial := original.run(small)).nans:
+            pairs = zip(results, compare_with(trial), strict=True)
+            results = [first if second.ok else second for first, second in pairs]
+    return CheckReport(tuple(results), tuple(argument.path for argument in made_up))
 
 
-def _runner(program: Program) -> Runner:
-    exported = program.to_exported()
-    mesh = runtime_mesh(program.mesh, exported.nr_devices)
-    runners = _RUNNERS.setdefault(program, {})
-    if mesh not in runners:
-        options = {**_ROUND_AS_WRITTEN, **(artifact_of(program).compiler_options or {})}
-        runners[mesh] = Runner(exported, mesh, pin_results=False, options=options)
-    return runners[mesh]
+def _check_result(
+    program: Program,
+    result: Tensor,
+    numbers: Verdict,
+    got: Any,
+    wanted: Any,
+    tolerance: float | None,
+) -> ResultCheck:
+    """Adds the verdicts on a result's layout and on its copies to that on its numbers."""
+    error, allowed, problem = numbers
+    problems = [problem, _layout_problem(program, result, got)]
+    # Copies must be equal, unless the user has said how far floats may be off.
+    leeway = (tolerance or 0) if is_inexact(wanted.dtype) else 0
+    for whose, array in (("its", got), ("the source's", wanted)):
+        copies = compare_replicas(array)
+        if copies and copies.error > leeway:
+            problems.append(f"{whose} copies are not equal: {copies.describe()}")
+            error = max(error, copies.error)
+    return ResultCheck(result.path, error, allowed, result.spec, tuple(filter(None, problems)))
 
 
 def _shared_arguments(reference: Program, candidate: Program) -> list[int]:

@@ -44,12 +44,13 @@ def print_verdicts(terminal: Terminal, report: CheckReport, arguments: int) -> N
 
 
 def _rows(results: Sequence[ResultCheck]) -> Iterator[tuple[str, ...]]:
-    """Yields a row for each group of like results. Failures come last, where they are seen."""
+    """Yields a row for the worst of each group of like results. Failures come last, to be seen."""
 
     def cells(result: ResultCheck) -> tuple[str, ...]:
         layout = "open" if result.spec is None else describe_spec(result.spec)
-        return f"{result.tolerance:.1e}", layout, "; ".join(result.problems) or "ok"
+        return layout, "; ".join(result.problems) or "ok"
 
     groups = fold_all(results, lambda result: result.path, cells)
     for paths, group in sorted(groups, key=lambda each: not each[1][0].ok):
-        yield paths, f"{max(each.error for each in group):.1e}", *cells(group[0])
+        worst = max(group, key=lambda result: result.error)
+        yield paths, f"{worst.error:.1e}", f"{worst.tolerance:.1e}", *cells(worst)

@@ -15,7 +15,6 @@ from tenzr_mlir.runtime.differences import (
     IntegerDifference,
     Verdict,
     find_updated,
-    widened,
 )
 from tenzr_mlir.runtime.inputs import is_inexact
 from tenzr_mlir.runtime.noise import Probe
@@ -45,10 +44,10 @@ def compare_results(
         epsilon: The precision of the narrowest float that the source computes in.
         tolerance: The error allowed for floats, or None for the default.
     """
-    is_half = epsilon > np.finfo(np.float32).eps
+    is_half = epsilon > float(np.finfo(np.float32).eps)
     allows_rounding = tolerance is None or tolerance >= epsilon
     # An infinity can be right, as the best loss so far is. With nothing finite, it is an overflow.
-    has_finite = any(np.isfinite(widened(array)).any() for array in expected)
+    has_finite = any(np.isfinite(array).any() for array in expected)
     verdicts: list[Verdict] = []
     in_doubt: dict[int, FloatDifference | IntegerDifference] = {}
     for number, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
@@ -100,6 +99,11 @@ def default_tolerance(dtype: Any, is_half: bool = False) -> float:
         return 0
     bytes_ = ml_dtypes.finfo(dtype).bits // 8
     return _HALF_TOLERANCE if is_half or bytes_ < 4 else _TOLERANCES[bytes_]
+
+
+def widened(array: Any) -> Any:
+    """Returns the array in double precision, with at least one dimension."""
+    return np.atleast_1d(array).astype(np.complex128 if np.iscomplexobj(array) else np.float64)
 
 
 def _mismatch(actual: Any, expected: Any) -> str | None:

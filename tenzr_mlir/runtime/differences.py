@@ -2,7 +2,8 @@
 
 Take a step that turns the weights [1.0, 0.5] into [0.999, 0.501], and a faulty one that gives
 [1.001, 0.499]. They agree to 0.4%, but the *change* is [-0.001, 0.001], and is off by 200%. So a
-result that updates an argument is measured against its change, and any other against itself.
+result that updates an argument is measured against its change, and any other against itself,
+less any large offset that its elements share.
 
 Each element has a *scale* of its own, so that a large one hides no other. That is its change or, if
 it is near zero and so has no significant digits, the typical change around it.
@@ -28,8 +29,10 @@ _HALF_OUTLIER = 4  # in 16 bits, one element may be off by this many times the t
 _NOISE_IN_ELEMENT, _NOISE_IN_MEAN = 6, 2
 _CHANCE_ROUNDINGS = 3  # so many elements may round the other way however small the change is
 _SAMPLE = 4096  # the elements from which a quantile or a likeness is estimated
+_FEWEST = 8  # fewer elements say nothing of what is typical
 _MAX_UNLIKENESS = 0.5  # see `find_updated`; unrelated arrays have about 0.7
 _MANY_VALUES = 3  # an integer that noise gives this many other values may take one more
+_UNSEEN = 0.05  # of many near ties, this share may fall in a way that no probe has shown
 
 
 class Verdict(NamedTuple):
@@ -90,9 +93,11 @@ class FloatDifference:
         self._outlier = _HALF_OUTLIER if is_half else 1
         self._expected = new = _numbers(expected)
         self._gap = _difference(_numbers(actual), new)
-        old = _numbers(updated.array) if updated else np.zeros_like(new)
-        self._is_updated = np.abs(_difference(new, old)) < np.abs(new)
-        change = np.where(self._is_updated, _difference(new, old), new)
+        old = _numbers(updated.array) if updated else _offset(new, expected.dtype)
+        # An element that is overwritten, as in a cache, is not measured against a large old value.
+        change, usual = _difference(new, old), np.median(np.abs(_sample(new))) if new.size else 0
+        self._is_updated = np.abs(change) < np.maximum(np.abs(new), usual)
+        change = np.where(self._is_updated, change, new)
         self._direction = np.conj(np.sign(change))
         size, gap = np.abs(change), np.abs(self._gap)
         # Where the argument is zero, the result shows the update undiluted, so that counts apart.
@@ -105,9 +110,11 @@ class FloatDifference:
             for whole, differs in zip((old == 0, old != 0), self._groups, strict=True)
             if differs.any()
         ]
-        spacing = float(ml_dtypes.finfo(expected.dtype).eps) * allows_rounding
-        self._excess = np.maximum(gap - spacing * np.abs(new), 0)
-        self._is_chance = not self._excess.any() and np.count_nonzero(gap) <= _CHANCE_ROUNDINGS
+        self._excess = (
+            np.maximum(gap - _spacing(new, expected.dtype), 0) if allows_rounding else gap
+        )
+        if not self._excess.any() and np.count_nonzero(gap) <= _CHANCE_ROUNDINGS:
+            self._counted = []
         self._means = self._mean_errors(self._gap)
         self._noise_means = np.zeros_like(self._means)
         self._noise: Any = None  # the most that each element has moved, for each unit of strength
@@ -126,9 +133,10 @@ class FloatDifference:
 
     def verdict(self) -> Verdict:
         limits = np.maximum(self._tolerance, _NOISE_IN_MEAN * self._noise_means)
-        measures = [*zip(self._means.flat, limits.flat, strict=True)] if not self._is_chance else []
-        if failed := [(error, limit) for error, limit in measures if error > limit]:
-            return Verdict(*map(float, failed[0]), self._problem())
+        means = list(zip(self._means.ravel().tolist(), limits.ravel().tolist(), strict=True))
+        for error, limit in means:
+            if error > limit:
+                return Verdict(error, limit, self._problem())
         excess = self._excess
         if self._noise is not None:
             noise = np.maximum(self._noise, self._typical(self._noise))
@@ -138,7 +146,8 @@ class FloatDifference:
         is_off = excess > self._tolerance * self._outlier * self._scale
         if is_off.any():
             return Verdict(self.worst_error(is_off), self._tolerance, self._problem())
-        return Verdict(*map(float, max(measures, default=(0, self._tolerance))), None)
+        error, limit = max(means, default=(0.0, self._tolerance))
+        return Verdict(error, limit, None)
 
     def worst_error(self, where: Any = True) -> float:
         """Returns the largest error of a single element."""
@@ -152,8 +161,8 @@ class FloatDifference:
         """Returns a row for each group of elements: the mean size of the errors, and their lean."""
         size = np.minimum(_ratio(np.abs(gap), self._scale), 1)  # so that no outlier decides them
         lean = size * (np.sign(gap) * self._direction).real
-        sums = [[a[counted].sum() for a in (size, lean, self._share)] for counted in self._counted]
-        table = np.abs(np.reshape(sums, (-1, 3)))
+        sums = [[(a * where).sum() for a in (size, lean, self._share)] for where in self._counted]
+        table = np.abs(np.array(sums, np.float64).reshape(-1, 3))
         return table[:, :2] / np.maximum(table[:, 2:], 1)
 
     def _typical(self, sizes: Any) -> Any:
@@ -181,7 +190,7 @@ class IntegerDifference:
     def observe(self, result: Any, probe: Probe) -> None:
         """Takes in the values that a probe shows in this result."""
         self._values.append(result[self._differs].astype(np.int64))
-        moved = np.count_nonzero(result != self._expected)
+        moved = int(np.count_nonzero(result != self._expected))
         self._most_moved = max(self._most_moved, moved / probe.strength, min(moved, 1))
 
     def verdict(self) -> Verdict:
@@ -192,15 +201,11 @@ class IntegerDifference:
         spread = ordered[-1] - ordered[0]
         is_near = (ordered[0] - spread <= actual) & (actual <= ordered[-1] + spread)
         is_tie = (ordered == actual).any(axis=0) | (has_many & is_near)
-        allowed = min(np.count_nonzero(is_tie), int(_NOISE_IN_MEAN * self._most_moved))
+        ties, others = np.count_nonzero(is_tie), np.count_nonzero(~is_tie & (spread != 0))
+        allowed = int(min(ties + min(others, ties * _UNSEEN), _NOISE_IN_MEAN * self._most_moved))
         wrong, size = actual.size, max(self._expected.size, 1)
         problem = "1 element differs" if wrong == 1 else f"{wrong} elements differ"
         return Verdict(wrong / size, allowed / size, problem if wrong > allowed else None)
-
-
-def widened(array: Any) -> Any:
-    """Returns the array in double precision, with at least one dimension."""
-    return np.atleast_1d(array).astype(np.complex128 if np.iscomplexobj(array) else np.float64)
 
 
 def _typical(sizes: Any, known: Any) -> Any:
@@ -208,16 +213,37 @@ def _typical(sizes: Any, known: Any) -> Any:
 
     The factors are such that all three bounds are about the same for normally distributed values.
     """
-    values = sizes[known]
-    low, median = np.quantile(values[:: values.size // _SAMPLE | 1], [0.02, 0.5], method="lower")
+    low, median = np.quantile(_sample(sizes[known]), [0.02, 0.5], method="lower")
     typical = np.minimum(median, 25 * np.float64(low))
     for axis in range(sizes.ndim):  # the row or the column may be small throughout
         others = tuple(other for other in range(sizes.ndim) if other != axis)
-        if sizes.size >= 8 * sizes.shape[axis]:
+        if sizes.size >= _FEWEST * sizes.shape[axis]:
             total = sizes.sum(others, np.float64, keepdims=True, where=known)
             count = known.sum(others, keepdims=True)
             typical = np.minimum(typical, np.where(count, 2 * _ratio(total, count), np.inf))
     return typical
+
+
+def _offset(values: Any, dtype: Any) -> Any:
+    """Returns an array of the number that the values lie close around, or else of zeros."""
+    sample = _sample(values).real
+    middle = np.sort(sample)[sample.size // 2] if sample.size >= _FEWEST else 0
+    spread = np.median(np.abs(_difference(sample, middle))) if middle else 0
+    # A spread of a few units in the last place is only rounding.
+    is_offset = 100 * _spacing(middle, dtype) < spread < abs(middle) / 10
+    return np.full_like(values, middle if is_offset else 0)
+
+
+def _spacing(values: Any, dtype: Any) -> Any:
+    """Returns a bound on each value's distance from its neighbours in the type."""
+    limits = ml_dtypes.finfo(dtype)
+    # XLA flushes subnormal numbers to zero, but not in types that it widens to compute.
+    smallest = limits.smallest_normal if limits.nexp >= 8 else limits.smallest_subnormal
+    return np.maximum(float(limits.eps) * np.abs(values), float(smallest))
+
+
+def _sample(values: Any) -> Any:
+    return values.ravel()[:: values.size // _SAMPLE | 1]  # an odd stride meets every column
 
 
 def _numbers(array: Any, fallback: Any = 0) -> Any:

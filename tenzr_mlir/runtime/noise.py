@@ -6,10 +6,9 @@ gradient of 1e-9 into a full step of either sign. A *probe* is a run of the sour
 are moved about as much as rounding moves them. It shows the same effects, and compiles nothing.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from tenzr_mlir.model.domains import Domains
@@ -17,9 +16,9 @@ from tenzr_mlir.runtime.inputs import is_inexact
 
 # Each strength is run twice, in opposite directions, since a near tie flips in one of the two. The
 # strong probes reach the ties that the others only flip by luck.
-_STRENGTHS = (1, 1, 2, 4, 1, 4, 2, 4, 1, 4, 2, 4)
-# A long sum is off by many units in the last place. Sums of 16-bit floats are made in 32 bits.
-_WIDE_UNITS, _NARROW_UNITS = 32, 1
+_STRENGTHS = (1, 4, 4, 2, 1, 4, 2, 1, 4, 2, 1, 4)
+# A long sum is off by many units in its last place. Matmuls of narrower floats add up in 32 bits.
+_SUM_UNITS = 32
 
 
 class Probe(NamedTuple):
@@ -29,10 +28,10 @@ class Probe(NamedTuple):
     results: Sequence[Any]
 
 
-def noise_probes(
-    arguments: Sequence[Any], domains: Domains, run: Callable[[list[Any]], list[Any]], seed: int
-) -> Iterator[Probe]:
-    """Yields probes, each of which runs only when it is asked for.
+def moved_arguments(
+    arguments: Sequence[Any], domains: Domains, seed: int
+) -> Iterator[tuple[int, list[Any]]]:
+    """Yields the strength and the arguments of each probe.
 
     Arguments of one shape move alike, so that a weight keeps its distance from its running average.
     Scalars and whole numbers stay, since they are hyperparameters, masks and labels.
@@ -40,11 +39,10 @@ def noise_probes(
     steps: dict[tuple[int, ...], float] = {}
     for number, array in enumerate(arguments):
         if is_inexact(array.dtype) and array.ndim and number in domains.arguments:
-            epsilon = float(ml_dtypes.finfo(array.dtype).eps)
-            if domains.arguments[number].is_narrowed or array.dtype.itemsize < 4:
-                step = max(domains.epsilon * _NARROW_UNITS, epsilon if epsilon < 0.01 else 0)
-            else:
-                step = max(min(domains.epsilon, 2.0**-23), epsilon) * _WIDE_UNITS
+            # Data that is normalized in 32 bits may have all its signal in bits that bf16 lacks.
+            is_narrow = array.dtype.itemsize < 4 or domains.arguments[number].is_narrowed
+            wide = min(domains.epsilon, float(np.finfo(np.float32).eps)) * _SUM_UNITS
+            step = domains.epsilon if is_narrow else wide
             steps[array.shape] = max(step, steps.get(array.shape, 0))
     for number, strength in enumerate(_STRENGTHS if steps else ()):
         random = np.random.default_rng((seed, number))
@@ -53,8 +51,7 @@ def noise_probes(
             for shape, step in steps.items()
         }
         for sign in (1, -1):
-            moved = [_moved(array, shifts.get(array.shape), sign) for array in arguments]
-            yield Probe(strength, moved, run(moved))
+            yield strength, [_moved(array, shifts.get(array.shape), sign) for array in arguments]
 
 
 def _moved(array: Any, shift: Any, sign: int) -> Any:
