@@ -1,7 +1,7 @@
 """Runs a sharded program beside its source, and compares the results."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -93,6 +93,7 @@ def check(
     dims: Mapping[str, int] | None = None,
     seed: int = 0,
     tolerance: float | None = None,
+    ignore: str | Sequence[str] = (),
 ) -> CheckReport:
     """Runs both programs on the same inputs, and compares each result's numbers and sharding.
 
@@ -108,6 +109,8 @@ def check(
         tolerance: The error allowed for floats, from the reference and between copies. By default
             the first follows the dtype, and the second is 0. One that is finer than the model's
             narrowest float also leaves no allowance for rounding noise and ties.
+        ignore: Patterns for the tensors of `inputs` that no argument takes, and that may be left
+            out. Otherwise one that the results may depend on, such as a scale, is refused.
 
     Returns:
         A verdict on each result. A difference is reported there, and is not raised.
@@ -118,10 +121,13 @@ def check(
     """
     if not is_integer(seed) or seed < 0 or not (tolerance is None or tolerance >= 0):
         raise TenzrError("The seed is an integer and the tolerance a number, each 0 or more.")
+    patterns = [ignore] if isinstance(ignore, str) else ignore
+    if not isinstance(patterns, Sequence) or not all(isinstance(text, str) for text in patterns):
+        raise TenzrError(f"ignore is a pattern or a list of patterns, not {ignore!r}.")
     reference, candidate = load(source), load(sharded)
     shared = _shared_arguments(reference, candidate)
     devices = max(program.to_exported().nr_devices for program in (reference, candidate))
-    feed = Feed(reference, _given(reference, inputs), dims or {}, default_size=2 * devices)
+    feed = Feed(reference, _given(reference, inputs), dims or {}, 2 * devices, patterns)
     original = subject_of(reference, "The source")
     made_up = [a for a in reference.arguments if a.used and a.index not in feed.given]
 

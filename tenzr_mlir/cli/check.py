@@ -19,12 +19,15 @@ def check_programs(
     source: Program,
     sharded: Program,
     files: Sequence[str],
+    ignore: Sequence[str],
     dims: dict[str, int],
     seed: int,
     tolerance: float | None,
 ) -> CheckReport:
     source, sharded = with_devices(source, sharded)
-    return check(source, sharded, list(files), dims=dims, seed=seed, tolerance=tolerance)
+    return check(
+        source, sharded, list(files), dims=dims, seed=seed, tolerance=tolerance, ignore=ignore
+    )
 
 
 def verdicts_json(report: CheckReport) -> dict[str, Any]:

@@ -104,6 +104,7 @@ def check(
     against: parameters.Sharded = None,
     mesh: parameters.MeshSizes = None,
     inputs: parameters.InputFiles = None,
+    ignore: parameters.Ignore = None,
     dims: parameters.Dims = None,
     seed: parameters.Seed = 0,
     tolerance: parameters.Tolerance = None,
@@ -119,7 +120,7 @@ def check(
     rules, source = parsing.optional_plan(plan, mesh), parsing.load_model(model)
     sharded = parsing.load_model(against) if against else tz.shard(source, cast("tz.Plan", rules))
     report = check_programs(
-        source, sharded, inputs or [], parsing.parse_dims(dims), seed, tolerance
+        source, sharded, inputs or [], ignore or [], parsing.parse_dims(dims), seed, tolerance
     )
     if as_json:
         write_json(verdicts_json(report))

@@ -71,6 +71,16 @@ def test_a_pattern_ignores_only_what_it_matches(run_on):
     assert 'no spare tensor "norm.weight"' in run_on(spare, "--ignore norm.weight").stderr
 
 
+def test_check_refuses_and_ignores_as_run_does(run_on, command):
+    run_on(CHECKPOINT | {"norm.bias": X})
+    line = "check m.mlir --against m.mlir --inputs params=w.safetensors"
+    assert 'but not "params/norm.bias"' in command(line).stderr
+    assert command(f"{line} --ignore **/bias").status == 0
+    assert tz.check("m.mlir", "m.mlir", "params=w.safetensors", ignore="norm.bias").seeded == ("x",)
+    with pytest.raises(tz.TenzrError, match="list of patterns, not True"):
+        tz.check("m.mlir", "m.mlir", ignore=True)
+
+
 def test_a_missing_argument_is_named_before_the_spare_tensors(run_on):
     spare = {f"layers.{n}.mlp.weight": X for n in range(100)} | {"norm.gamma": W[0]}
     first, second = run_on({"layers.0.attn.q.weight": W} | spare).stderr.splitlines()
