@@ -58,7 +58,7 @@ class Subject:
             exported: Any = self._artifact.exported
             mesh = runtime_mesh(self._artifact.signature.mesh, exported.nr_devices)
             if mesh not in self._runners:
-                options = {**_ROUND_AS_WRITTEN, **(self._artifact.compiler_options or {})}
+                options = {**_ROUND_AS_WRITTEN, **self._artifact.compiler_options}
                 self._runners[mesh] = Runner(exported, mesh, pin_results=False, options=options)
             leaves = [
                 to_jax(a, aval.dtype) for a, aval in zip(arrays, exported.in_avals, strict=True)
