@@ -98,7 +98,7 @@ class Runner:
 
     def run_flat(self, leaves: Sequence[Any]) -> list[Any]:
         """Takes the flattened arguments, and returns the flattened results without waiting."""
-        is_traced, is_debugged = is_under_trace(), checks_for_nans()
+        is_traced, is_debugged = is_under_trace(), _checks_for_nans()
         if self._executable is not None and not (is_traced or is_debugged):
             # The executable places inputs far more quickly than `device_put`. If it refuses them,
             # the jitted function below either takes them or says what is wrong.
@@ -169,11 +169,14 @@ class Runner:
 
     def _run_transformed(self, leaves: Sequence[Any]) -> list[Any]:
         """Calls under a trace, with the compiler options if JAX compiles the call by itself."""
-        try:
-            return self._run_traced(self._transformed, leaves)
-        except TenzrError as error:
-            if "can only be passed to top-level" not in str(error):
-                raise
+        if not self._options:
+            return self._run_traced(self._nested, leaves)
+        if not _is_staging():
+            try:
+                return self._run_traced(self._transformed, leaves)
+            except TenzrError as error:  # jax 0.10 stages the backward pass even so
+                if "can only be passed to top-level" not in str(error):
+                    raise
         if self._needs_options:
             raise TenzrError(
                 "JAX takes compiler_options only from the outermost jax.jit. Move them from tz.jit "
@@ -299,7 +302,12 @@ def is_under_trace() -> bool:
     return False
 
 
-def checks_for_nans() -> bool:
+def _is_staging() -> bool:
+    """Whether ops are being recorded, as under `jax.jit`, and not run, as under `jax.grad`."""
+    return isinstance(jax.lax.iota("int32", 1), jax.core.Tracer)
+
+
+def _checks_for_nans() -> bool:
     """Whether `jax.debug_nans` or `jax.debug_infs` is on."""
     return bool(jax.debug_nans.value or jax.debug_infs.value)
 

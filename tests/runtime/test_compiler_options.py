@@ -44,6 +44,12 @@ def test_the_options_of_jit_join_the_plans():
         tz.jit(clipped, plan(FAST), compiler_options={"xla_cpu_enable_fast_min_max": False})
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="JAX stages the backward pass")
+def test_an_eager_gradient_has_the_options():
+    with pytest.raises(tz.TenzrError, match="No such compile option"):
+        jax.grad(tz.jit(lambda x: x.sum(), plan({"xla_nonsense": 1})))(X)
+
+
 def test_an_enclosing_jit_is_told_once_to_take_the_options():
     function, x = tz.jit(lambda x: (x * x).sum(), plan(FAST)), X
     with pytest.warns(tz.TenzrWarning, match="plan.compiler_options") as warned:
