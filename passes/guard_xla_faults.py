@@ -12,15 +12,15 @@ other constraint becomes a reshard before or after them. Other faults need no ga
 barrier or a change of type, whose ops carry the same marker. `utils/xla_faults.py` lists them all.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tenzr_mlir.ir.bindings import ir
 from tenzr_mlir.ir.calls import check_calls, entry_names
 from tenzr_mlir.ir.op_index import OpIndex
 from tenzr_mlir.ir.ops import top_level
-from tenzr_mlir.model.call_graph import BRANCHES, MANUAL, Frame, Node, Site
+from tenzr_mlir.model.call_graph import BRANCHES, MANUAL, Frame, Graph, Node, Site
 from tenzr_mlir.model.guards import remove_guards
 from tenzr_mlir.model.model import Model
 from tenzr_mlir.model.shardings import manual_axes
@@ -66,24 +66,35 @@ def entry_models(module: ir.Operation) -> list[Model]:
     return [Model(module, entry=entry) for entry in entries]
 
 
-def needs_guards(model: Model, mesh: DeclaredMesh) -> bool:
-    """Tells whether any op meets a fault's condition, from the walk that the model already has."""
-    return any(_findings(model, mesh))
+class NeededGuard(NamedTuple):
+    op: ir.Operation
+    faults: set[str]
+    measures: set[Measure]
 
 
 def guard_xla_faults(models: list[Model], mesh: DeclaredMesh) -> None:
     """Guards a module that has no guards yet, given a model for each entry function."""
-    faults: dict[ir.Operation, set[str]] = defaultdict(set)
-    measures: dict[ir.Operation, set[Measure]] = defaultdict(set)
+    place_guards(find_guards(models, mesh), models[0].graph, mesh)
+
+
+def find_guards(models: list[Model], mesh: DeclaredMesh) -> list[NeededGuard]:
+    """Returns each op that meets a fault's condition, once."""
+    needed: dict[ir.Operation, NeededGuard] = {}
     # One op may need different measures on different call paths, and gets them all.
-    for op, fault, needed in (each for model in models for each in _findings(model, mesh)):
-        faults[op].add(fault.name)
-        measures[op] |= needed
+    for op, fault, measures in (found for model in models for found in _findings(model, mesh)):
+        guard = needed.setdefault(op, NeededGuard(op, set(), set()))
+        guard.faults.add(fault.name)
+        guard.measures.update(measures)
     # An op's hash depends on its operands, which a guard changes. So nothing is looked up later.
-    for (op, names), needed in zip(faults.items(), measures.values(), strict=True):
-        GuardBuilder(op, names, mesh).build(needed)
-    if faults and not models[0].graph.every_kind.isdisjoint(BRANCHES):
-        align_branches(models[0].module, mesh)
+    return list(needed.values())
+
+
+def place_guards(guards: list[NeededGuard], graph: Graph, mesh: DeclaredMesh) -> None:
+    """Builds the guards. Constraints may have come and gone since they were found."""
+    for op, faults, measures in guards:
+        GuardBuilder(op, faults, mesh).build(measures)
+    if guards and not graph.every_kind.isdisjoint(BRANCHES):
+        align_branches(graph.module, mesh)
 
 
 def _findings(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from tenzr_mlir.ir.bindings import ir
-from tenzr_mlir.ir.ops import attribute_value
+from tenzr_mlir.ir.ops import attribute_value, top_level
 from tenzr_mlir.ir.serialization import verify
 from tenzr_mlir.kernels.targets import CUSTOM_CALL, is_kernel
 from tenzr_mlir.model.compiler_options import record_options, recorded_options
@@ -15,7 +15,7 @@ from tenzr_mlir.model.signature_record import record_signature, recorded_signatu
 from tenzr_mlir.passes.annotate_signature import annotate_signature
 from tenzr_mlir.passes.base import Pass
 from tenzr_mlir.passes.declare_mesh import declare_mesh
-from tenzr_mlir.passes.guard_xla_faults import guard_xla_faults, needs_guards
+from tenzr_mlir.passes.guard_xla_faults import find_guards, place_guards
 from tenzr_mlir.passes.inject_constraints import inject_constraints
 from tenzr_mlir.passes.microbatch import microbatch
 from tenzr_mlir.passes.microbatching.doubts import microbatch_warnings
@@ -78,17 +78,20 @@ def apply_plan(
         declare_kernels(kernels, plan.kernels)
         decisions = decide(model, plan, around)
         resolution = decisions.resolution
-        # One fault depends on the constraints, and the rules' are not in the module yet.
-        has_faults = decisions.splits_size_one or needs_guards(model, mesh)
+        guards = find_guards([model], mesh)
         may_overflow = may_overflow_offsets(model, plan.mesh)
         inject_constraints(model.graph, decisions.assignments, decisions.overridden, mesh)
+        # The module is read again only for clones, or for the one fault that constraints cause.
+        has_clones = len(top_level(module, "func.func")) > len(model.graph.functions)
+        is_stale = decisions.splits_size_one or (guards and (has_clones or decisions.overridden))
         if table := plan.microbatches or (earlier if plan.existing == "keep" else None):
             with located(LABEL):
                 microbatch(module, table, model.signature.arguments)
-            has_faults |= table.count > 1  # it has new ops, and new shapes
-        if has_faults:  # functions may have been cloned or replaced, so the module is read again
+            is_stale = is_stale or table.count > 1  # it has new ops, and new shapes
+        if is_stale:
             model = Model(module, export_signature)
-            guard_xla_faults([model], mesh)
+            guards = find_guards([model], mesh)
+        place_guards(guards, model.graph, mesh)
         annotate_signature(model, resolution, mesh)
         record_signature(module, model.signature)
         module.attributes[PLAN_RECORD] = ir.StringAttr.get(plan.dumps(), module.context)
