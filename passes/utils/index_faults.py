@@ -50,7 +50,9 @@ def batched_scatter(site: Site, devices: int) -> Iterator[Unsplit]:
     numbers = stablehlo.ScatterDimensionNumbers(attribute(op, "scatter_dimension_numbers"))
     if not (batch := numbers.scatter_indices_batching_dims):
         return
-    if starts_from_identity(op, op.operands[0]):  # as in a gradient, which has nothing to lose
+    # XLA never shares the updates of a plain write, and a gradient adds to zeros.
+    is_write = len(op.regions[0].blocks[0].operations) == 1
+    if is_write or starts_from_identity(op, op.operands[0]):
         return
     position = len(op.results)
     sizes, rank = sizes_of(op.operands[position]), len(sizes_of(op.operands[-1]))

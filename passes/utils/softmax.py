@@ -101,15 +101,15 @@ def _unmasked(frame: Frame, value: SsaValue) -> SsaValue:
 
 def _masked_operand(frame: Frame, op: ir.Operation) -> SsaValue | None:
     """Returns `x` if the op's first result is `where(mask, x, ...)`, by itself or in a call."""
-    if op.name == _SELECT:
-        return op.operands[1]
-    if op.name != CALL:
+    if op.name not in (_SELECT, CALL):
         return None
+    operands: list[SsaValue] = list(op.operands)
+    if op.name == _SELECT:
+        return operands[1]
     callee = frame.function_named(attribute_value(op, "callee"))
     if not callee.walk.distinct_kinds <= _WHERE or not callee.returned:
         return None
     source = _unmasked(frame, callee.returned[0])
-    operands: list[SsaValue] = list(op.operands)
     return operands[source.arg_number] if isinstance(source, ir.BlockArgument) else None
 
 

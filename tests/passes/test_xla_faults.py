@@ -483,6 +483,22 @@ def test_ordinary_ops_get_no_guard(function):
     assert_close(sharded(X), exported.call(X))
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, at, y: lax.scatter(jnp.sin(x), at, y, ALONG_ROWS),
+        lambda x, at, y: x + lax.scatter_add(jnp.zeros_like(x), at, y, ALONG_ROWS),
+    ],
+    ids=["write", "gradient"],
+)
+def test_a_batched_scatter_with_nothing_to_lose_gets_no_guard(function):
+    inputs = normal(4, 8), np.arange(24, dtype="int32").reshape(4, 6, 1) % 8, normal(4, 6)
+    plan = tz.Plan({"a": 2, "b": 2}, {"{at,y}": ["a", "b"]}, {"**": [("a", "b")]})
+    sharded = tz.shard(export(function, *inputs), plan)
+    assert not guards(sharded)
+    assert_close(sharded(*inputs), function(*inputs))
+
+
 def test_a_long_sum_counts_its_initial_value_once_and_gathers_nothing():
     x, start = normal(8, 512), np.float32(5)
     exported = export(lambda x, start: lax.reduce(x, start, lambda a, b: a + b, (1,)), x, start)
