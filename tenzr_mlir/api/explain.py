@@ -25,7 +25,7 @@ from tenzr_mlir.opgraph.prepare import (
 )
 from tenzr_mlir.opgraph.specialize import Specialization
 from tenzr_mlir.support.errors import TenzrError, located
-from tenzr_mlir.support.files import PathLike, check_writable, format_suffix, read_file, write_file
+from tenzr_mlir.support.files import PathLike, check_writable, format_suffix, read_json, write_file
 from tenzr_mlir.support.gc_pause import collector_paused
 from tenzr_mlir.support.units import memory_limit_of
 from tenzr_mlir.xla.backend import Backend
@@ -97,11 +97,7 @@ class Report(Explanation):
             TenzrError: The file is no report, is damaged, or is of a later version.
         """
         with located(path):
-            try:
-                record = json.loads(read_file(path, _MAX_REPORT_BYTES))
-            except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
-                raise TenzrError(f"is not valid JSON: {error}.") from error
-            return from_record(cls, record)
+            return from_record(cls, read_json(path, _MAX_REPORT_BYTES))
 
     def to_dict(self) -> dict[str, Any]:
         """Returns every field and the format's version, as data that JSON can hold."""
