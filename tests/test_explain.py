@@ -312,3 +312,13 @@ def test_the_command(tmp_path):
     assert "params/{0..1}/up" in other
     assert "\nx " not in other
     assert explain("--against", "m.mlir").returncode == 2
+
+
+def test_an_einsum_is_not_counted_as_free():
+    text = """func.func @main(%a: tensor<4x4xf32>) -> tensor<4x4xf32> {
+      %0 = stablehlo.einsum %a, %a, config = "ab,bc->ac"
+        : (tensor<4x4xf32>, tensor<4x4xf32>) -> tensor<4x4xf32>
+      return %0 : tensor<4x4xf32>
+    }"""
+    with pytest.raises(tz.TenzrError, match="write it as a dot_general"):
+        tz.explain(text.encode())

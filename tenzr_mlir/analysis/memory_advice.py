@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from tenzr_mlir.analysis.schema import Explanation, FinalSharding
 from tenzr_mlir.cost.chips import DEVICE_MEMORY
 from tenzr_mlir.cost.hardware import PRESETS, preset_of
+from tenzr_mlir.cost.margin import Margin
 from tenzr_mlir.cost.memory import with_margin
 from tenzr_mlir.model.scopes import Stage
 from tenzr_mlir.model.types import describe_bytes
@@ -38,7 +39,7 @@ def memory_contents(report: Explanation) -> Iterator[str]:
             yield f"{describe_bytes(size)} of {name}{members}"
 
 
-def ways_to_fit(report: Explanation, graph: OpGraph, limit: int, margin: int) -> Iterator[str]:
+def ways_to_fit(report: Explanation, graph: OpGraph, limit: int, margin: Margin) -> Iterator[str]:
     """Yields a sentence for each change outside the plan that would bring the peak nearer."""
     memory = with_margin(report.memory, margin)
     notable = min(memory.peak * _NOTABLE, memory.peak - limit)

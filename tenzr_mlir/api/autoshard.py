@@ -103,7 +103,7 @@ def autoshard(
             "just its argument rules, give it as --args-from."
         )
     starts = starting_plans(mesh, pins.plan, machine, artifact.signature.mesh)
-    options = {**planned_options(machine, backend), **pins.compiler_options}
+    options = {**planned_options(module.operation, machine, backend), **pins.compiler_options}
     starts = [revised(pins.with_count(start), compiler_options=options) for start in starts]
     starts = with_whole_kernels(starts, module.operation)
     check_axes(machine, starts[0].mesh.axis_names)

@@ -45,10 +45,6 @@ class PlanScorer:
             return f"the estimate ({INSTALL_COMMAND} adds XLA's GPU compiler)"
         return "the estimate"
 
-    def describe_margin(self, footprint: Footprint) -> str:
-        cause = "cuDNN's workspace" if self.compiles else "the estimate's error"
-        return f"a margin of {describe_bytes(footprint.margin)} for {cause}"
-
     def count(self, plan: Plan) -> Footprint:
         """Returns the memory that `explain` would report for the plan."""
         if (backend := self.backend) is None:
@@ -93,7 +89,7 @@ class PlanScorer:
         ]
         if not any(each.startswith("Use more devices") for each in advice):
             advice.append("Use more devices.")
-        margin = f" That includes {self.describe_margin(footprint)}." * bool(footprint.margin)
+        margin = f" That includes {footprint.margin.describe()}." * bool(footprint.margin.nbytes)
         lines = (
             f"No plan was found within the memory limit of {describe_bytes(limit)} ({limit:,} "
             f"bytes). The least that one needs is {describe_bytes(peak)} "

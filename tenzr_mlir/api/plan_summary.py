@@ -56,8 +56,8 @@ def comment_lines(
     if footprint := found.footprint:
         peak = describe_bytes(footprint.memory.peak)
         yield f"The peak is {peak} of {describe_bytes(limit)} a device, by {scorer.method}."
-        if footprint.margin:
-            yield f"That leaves {scorer.describe_margin(footprint)}."
+        if footprint.margin.nbytes:
+            yield f"That leaves {footprint.margin.describe()}."
         if isinstance(footprint, CompiledModule) and footprint.rematerialized:
             yield "XLA had to rematerialize to reach that, which the step time leaves out."
     if alone is not None:

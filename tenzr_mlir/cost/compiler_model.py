@@ -43,6 +43,8 @@ class CompilerModel:
     """The kinds of op that an accelerator's matmul takes in. See `fusion`."""
     needs_strided_matrices: bool = False
     """Whether it copies a matmul's operand that cuBLAS cannot read. See `layout_copies`."""
+    expands_ragged_dots: bool = False
+    """Whether it runs a ragged dot as a dense one. Only the `margin` allows for that."""
     hides_latency: bool = True
     """Whether an accelerator computes while a collective runs."""
     overlaps_within: int | None = None
@@ -63,8 +65,8 @@ CPU = CompilerModel(
 """It schedules for concurrency, and not for memory."""
 TPU = CompilerModel(known_options=("xla_gpu_",))
 """No such compiler is at hand, so only what all of XLA does is assumed."""
-AMD = CompilerModel(plain_scatters_only=True, needs_strided_matrices=True)
-"""Nor is this one. It shares the passes that cause those two costs with NVIDIA's."""
+AMD = CompilerModel(plain_scatters_only=True, needs_strided_matrices=True, expands_ragged_dots=True)
+"""Nor is this one. It shares the passes that cause these costs with NVIDIA's."""
 _NVIDIA = replace(
     AMD,
     hoists_invariants=False,

@@ -19,6 +19,7 @@ from tenzr_mlir.cost.estimate import Estimate
 from tenzr_mlir.cost.fusion import is_loop_fusible
 from tenzr_mlir.cost.layout_copies import ArgumentCopy, argument_copies
 from tenzr_mlir.cost.liveness import VIEWS, Collectives, Liveness, LiveRange, peak_of
+from tenzr_mlir.cost.margin import Margin, baked_bytes, estimate_error
 from tenzr_mlir.cost.output_reuse import Output, hosted_in_outputs
 from tenzr_mlir.cost.overlap.reorder import overlapped
 from tenzr_mlir.cost.schedule import Timing
@@ -35,12 +36,10 @@ from tenzr_mlir.opgraph.graph import (
     enclosing_loops,
     is_unchanged_carry,
 )
+from tenzr_mlir.opgraph.op_rules import RAGGED_DOT
 from tenzr_mlir.spmd.reshard import is_local_slice
 
 _SCHEDULED_SHARE = 0.8  # XLA's GPU scheduler sets the rest of the memory aside
-# The most by which XLA's GPU compile has exceeded the estimate's temporaries, rounded up; and the
-# most by which it has exceeded the peak where those are few. `python -m gpu` measures both.
-_ERROR_IN_TEMPORARIES, _ERROR_IN_PEAK = 0.55, 0.03
 
 
 @dataclass(frozen=True)
@@ -77,15 +76,7 @@ class MemoryEstimate(NamedTuple):
     """The temporaries that each scope holds at the peak."""
     host: Memory
     """The device's share of its host's memory, which is no part of `memory`."""
-    uncounted_copies: int
-    """The bytes of the caches that XLA may also hold a copy of at the peak, by its own choice."""
-
-    @property
-    def margin(self) -> int:
-        """The bytes to leave free above the peak, for the compiled program to fit."""
-        memory = self.memory
-        error = max(memory.temporaries * _ERROR_IN_TEMPORARIES, memory.peak * _ERROR_IN_PEAK)
-        return round(error) + self.uncounted_copies
+    margin: Margin
 
 
 class _SizedBuffer(NamedTuple):
@@ -96,10 +87,9 @@ class _SizedBuffer(NamedTuple):
     is_copy: bool = False
 
 
-def with_margin(memory: Memory, margin: int) -> Memory:
-    return total_memory(
-        memory.arguments, memory.outputs, memory.aliased, memory.temporaries + margin
-    )
+def with_margin(memory: Memory, margin: Margin) -> Memory:
+    temporaries = memory.temporaries + margin.nbytes
+    return total_memory(memory.arguments, memory.outputs, memory.aliased, temporaries)
 
 
 def total_memory(arguments: int, outputs: int, aliased: int, temporaries: int) -> Memory:
@@ -133,6 +123,27 @@ def estimate_memory(
     graph: OpGraph, costs: Estimate, signature: Signature, compiler: CompilerModel
 ) -> MemoryEstimate:
     """Estimates the memory of a propagated graph whose ops are in the source's order."""
+    estimated = _as_scheduled(graph, costs, signature, compiler)
+    ragged_dots = (op for op in graph.ops if op.kind == RAGGED_DOT and compiler.expands_ragged_dots)
+    dense = max((_dense_bytes(op, costs) for op in ragged_dots), default=0)
+    margin = estimated.margin._replace(
+        error=estimate_error(estimated.memory.temporaries + dense, estimated.memory.peak),
+        ragged_dots=dense,
+        # Propagation renames and copies a constant, so each is read where the user wrote it.
+        constants=baked_bytes({op.site.node.op for op in graph.ops if op.site and not op.operands}),
+    )
+    return estimated._replace(margin=margin)
+
+
+def _dense_bytes(ragged_dot: Op, costs: Estimate) -> int:
+    """Returns the bytes of a ragged dot's rows, once for each group."""
+    rows, _, group_sizes = ragged_dot.operands
+    return rows.local_bytes(costs.optimized[ragged_dot].operands[0]) * group_sizes.shape[-1]
+
+
+def _as_scheduled(
+    graph: OpGraph, costs: Estimate, signature: Signature, compiler: CompilerModel
+) -> MemoryEstimate:
     if (device_memory := compiler.overlaps_within) is None or not costs.collectives:
         return _in_order(graph, costs, signature, compiler)
     fusions = Liveness(graph, known_collectives(costs), compiler)
@@ -178,7 +189,9 @@ def _in_order(
     peak_buffers += [PeakBuffer(buffer.nbytes, buffer.is_copy) for buffer in at_peak]
     caches = sum(map(Value.local_bytes, {copy.cache for copy in copies if copy.cache}))
     counted = sum(buffer.nbytes for buffer in at_peak if buffer.is_copy)
-    return MemoryEstimate(memory, peak_buffers, by_scope, host, max(caches - counted, 0))
+    return MemoryEstimate(
+        memory, peak_buffers, by_scope, host, Margin(cache_copies=max(caches - counted, 0))
+    )
 
 
 def _copy_buffers(copies: list[ArgumentCopy], liveness: Liveness) -> list[_SizedBuffer]:

@@ -131,7 +131,8 @@ class Scoreboard:
             compiles = self._scorer.compiles
             footprint = self._scorer.count(plan) if compiles else self.estimate(plan).footprint
             self._counted[plan] = footprint
-            margin = f" and a margin of {describe_bytes(footprint.margin)}" * bool(footprint.margin)
+            spare = footprint.margin.nbytes
+            margin = f" and a margin of {describe_bytes(spare)}" if spare else ""
             verdict = "over" if self.is_over(memory_needed(footprint).peak) else "within"
             self.progress(
                 f"{'Compile' if compiles else 'Estimate'} {len(self._counted)}: a peak of "

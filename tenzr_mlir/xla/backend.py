@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import astuple
 from typing import NamedTuple, Protocol
 
+from tenzr_mlir.cost.margin import Margin
 from tenzr_mlir.cost.memory import Memory, PeakBuffer, total_memory
 from tenzr_mlir.cost.timeline import Event
 from tenzr_mlir.factors.axes import Sharding
@@ -45,6 +46,7 @@ class CompiledModule(NamedTuple):
     result_shardings: Sequence[Sharding | None]
     hlo: str
     """The module that would run, as XLA prints it."""
+    margin: Margin
     rematerialized: int = 0
     """How many instructions XLA added because their results would not otherwise fit in memory."""
     uncounted_targets: frozenset[str] = frozenset()
@@ -53,8 +55,6 @@ class CompiledModule(NamedTuple):
     """None if the compiler's order says nothing about an accelerator's."""
     host: Memory | None = None
     """None if the compiler keeps the host's memory and the device's as one."""
-    margin: int = 0
-    """The bytes to leave free above the peak, for workspaces that only a real device can size."""
 
     def apart_from(self, estimated_host: Memory) -> "CompiledModule":
         """Takes the host's share out of a count that does not keep it apart."""

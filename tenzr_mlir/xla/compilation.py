@@ -11,6 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from tenzr_mlir.cost.margin import Margin, baked_bytes
 from tenzr_mlir.cost.memory import Memory, PeakBuffer, total_memory
 from tenzr_mlir.factors.axes import Sharding, from_spec
 from tenzr_mlir.ir.axis_names import PLAIN_AXIS_NAMES, compiles_axis_name
@@ -37,6 +38,7 @@ _PEAK_BUFFER = re.compile(r"(\S+): (\d+) bytes(?!\))")
 class Compilation(NamedTuple):
     memory: Memory
     host: Memory
+    margin: Margin
     peak_buffers: list[PeakBuffer]
     argument_shardings: list[Sharding | None]
     result_shardings: list[Sharding | None]
@@ -78,6 +80,7 @@ def compile_in_worker(
         return Compilation(
             memory=total_memory(*answer["memory"]),
             host=total_memory(*answer["host_memory"]),
+            margin=Margin(constants=baked_bytes(nested_ops(module.operation))),
             peak_buffers=list(_peak_buffers(live_ranges)),
             argument_shardings=_read_shardings(answer["argument_shardings"], mesh),
             result_shardings=_read_shardings(answer["result_shardings"], mesh),

@@ -45,6 +45,7 @@ class CpuBackend:
             memory=compiled.memory,
             flops=count_flops(hlo, skipped=ragged_dots | routine_ids),
             collectives=count_collectives(hlo, mesh, partitioned, half_types),
+            margin=compiled.margin,
             peak_buffers=compiled.peak_buffers,
             argument_shardings=compiled.argument_shardings,
             result_shardings=compiled.result_shardings,

@@ -55,6 +55,7 @@ class GpuBackend:
         optimized = parse_hlo(compiled.optimized)
         uncombined = parse_hlo(compiled.after_pass[SIMPLIFIED])
         dots = {path[-1] for path, site in prepared.sites.items() if site.node.kind in DOTS}
+        workspace = max(map(_attention_workspace, optimized.scheduled()), default=0)
         return CompiledModule(
             compiler=self.name,
             memory=compiled.memory,
@@ -68,7 +69,7 @@ class GpuBackend:
             uncounted_targets=frozenset(lacking.difference(cudnn.TARGETS)),
             schedule=read_schedule(optimized, mesh, dots),
             host=compiled.host,
-            margin=max(map(_attention_workspace, optimized.scheduled()), default=0),
+            margin=compiled.margin._replace(workspace=workspace),
         )
 
 

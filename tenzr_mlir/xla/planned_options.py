@@ -5,22 +5,29 @@ import re
 from collections.abc import Iterator
 
 from tenzr_mlir.cost.hardware import Hardware, platform_of
+from tenzr_mlir.ir.bindings import ir
 from tenzr_mlir.ir.xla_client import accepts_option
+from tenzr_mlir.model.call_graph import Graph
 from tenzr_mlir.model.compiler_options import LATENCY_HIDING, TRITON_GEMM, OptionValue
+from tenzr_mlir.model.scopes import Stage
 from tenzr_mlir.xla.backend import Backend
 
-# The model of time assumes that collectives overlap. On a real GPU, XLA would time each Triton
-# matmul against cuBLAS, so its choice and the memory that follows could not be foreseen here.
-_FOR_NVIDIA = {LATENCY_HIDING: True, TRITON_GEMM: False}
 _GPU_FLAG = re.compile(r"--(xla_gpu_\w+|xla_disable_hlo_passes)(?:=(\S*))?")
 
 
-def planned_options(hardware: Hardware, backend: Backend | None) -> dict[str, OptionValue]:
-    """The GPU's compiler also obeys XLA_FLAGS, which the cluster may lack, so those are added."""
+def planned_options(
+    module: ir.Operation, hardware: Hardware, backend: Backend | None
+) -> dict[str, OptionValue]:
     if platform_of(hardware) != "cuda":
         return {}
-    is_compiled = backend is not None and backend.platform == "cuda"
-    return {**_FOR_NVIDIA, **dict(_gpu_flags() if is_compiled else ())}
+    # A real GPU times each Triton matmul against cuBLAS, and the peak moves with its choice. So
+    # training, which gains little from Triton, goes without. Decoding is far faster with it, since
+    # it reads a scanned layer's weights in their stack, which cuBLAS needs copied out.
+    trains = any(site.stack.stage is Stage.BACKWARD for site in Graph(module).root.sites())
+    options: dict[str, OptionValue] = {LATENCY_HIDING: True, TRITON_GEMM: not trains}
+    if backend is not None and backend.platform == "cuda":
+        options.update(_gpu_flags())  # this compile obeys them, and the cluster may lack them
+    return options
 
 
 def _gpu_flags() -> Iterator[tuple[str, OptionValue]]:
@@ -33,6 +40,7 @@ def _gpu_flags() -> Iterator[tuple[str, OptionValue]]:
 
 
 def _typed(name: str, text: str) -> OptionValue:
-    if text.lower() in ("true", "false") or name in _FOR_NVIDIA:  # a switch may also be 1 or 0
+    is_switch = name in (LATENCY_HIDING, TRITON_GEMM)  # which may be written as 1 or 0
+    if is_switch or text.lower() in ("true", "false"):
         return text.lower() in ("true", "1")
     return int(text) if re.fullmatch(r"-?\d+", text) else text

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 from gpu import stock
 from graphs import f32
-from support import export, mlp, mlp_export
+from support import export, mlp, mlp_export, normal
 
 import tenzr_mlir as tz
 from tenzr_mlir.xla.gpu_targets import topology
@@ -90,6 +90,25 @@ def test_the_estimate_keeps_a_margin_on_the_temporaries():
     ]
 
 
+@pytest.mark.parametrize("compiler", ["none", "cpu"])
+def test_room_is_left_for_weights_that_are_baked_in(compiler):
+    table = normal(1024, 512)
+    source = export(lambda x: x @ table, f32(8, 1024))
+    with pytest.raises(
+        tz.TenzrError, match=r"a margin of 2\.0 MiB for .*weights that are baked in"
+    ):
+        tz.autoshard(source, 1, "2MiB", compiler=compiler)
+
+
+@pytest.mark.cuda
+def test_room_is_left_for_the_dense_form_of_a_ragged_dot():
+    shapes = bf16(4096, 256), bf16(16, 256, 128), jax.ShapeDtypeStruct((16,), "int32")
+    source = tz.export(jax.lax.ragged_dot, *shapes, hardware="h100")
+    peak = tz.explain(source, compiled=True, hardware="h100").memory.peak
+    with pytest.raises(tz.TenzrError, match="the dense form of a ragged dot"):
+        tz.autoshard(source, 1, peak - 1, "h100", compiler="none")
+
+
 @pytest.mark.parametrize(
     ("hardware", "devices", "expected"),
     [
@@ -131,11 +150,11 @@ def test_a_plans_options_override_the_flags(monkeypatch, tmp_path):
 
 @pytest.mark.cuda
 def test_the_flags_that_were_compiled_with_go_into_the_plan(monkeypatch):
-    flags = "memory_limit_slop_factor=112", "enable_triton_gemm", "cuda_data_dir=/opt/cuda"
+    flags = "memory_limit_slop_factor=112", "enable_triton_gemm=0", "cuda_data_dir=/opt/cuda"
     monkeypatch.setenv("XLA_FLAGS", " ".join(f"--xla_gpu_{flag}" for flag in flags))
     assert tz.autoshard(mlp_export(), 2, "none", "h100").compiler_options == {
         LATENCY_HIDING: True,
-        TRITON: True,
+        TRITON: False,
         "xla_gpu_memory_limit_slop_factor": 112,
     }
 
@@ -151,10 +170,12 @@ def test_room_is_left_for_cudnns_workspace():
     assert "a margin of 4.0 MiB for cuDNN's workspace" in comment
 
 
-def test_pinned_options_win_and_other_hardware_gets_none():
-    pinned = tz.Plan({"x": 2}, compiler_options={TRITON: True})
-    found = tz.autoshard(mlp_export(), 2, None, "h100", pinned, compiler="none")
-    assert found.compiler_options == {LATENCY_HIDING: True, TRITON: True}
+def test_the_options_follow_the_step_the_pins_and_the_hardware():
+    def options(pinned=None):
+        return tz.autoshard(mlp_export(), 2, None, "h100", pinned, compiler="none").compiler_options
+
+    assert options() == {LATENCY_HIDING: True, TRITON: True}  # it does not train
+    assert options(tz.Plan({"x": 2}, compiler_options={TRITON: False})) == stock.OPTIONS
     assert not tz.autoshard(mlp_export(), 2, hardware="tpu-v5e").compiler_options
 
 

@@ -6,6 +6,7 @@ import pytest
 from support import assert_close, export, normal, tenzr
 
 import tenzr_mlir as tz
+from tenzr_mlir.cost.margin import Margin
 from tenzr_mlir.cost.memory import total_memory
 from tenzr_mlir.planner.scoreboard import Scoreboard
 
@@ -40,7 +41,7 @@ def test_a_step_gets_microbatches_only_if_it_needs_them():
 def test_a_simple_plan_gets_microbatches_even_if_a_searched_one_came_first():
     def estimate(plan):
         memory = total_memory(0, 0, 0, 20 // plan[1])
-        return SimpleNamespace(footprint=SimpleNamespace(memory=memory, margin=0))
+        return SimpleNamespace(footprint=SimpleNamespace(memory=memory, margin=Margin()))
 
     def row(name, seconds, count=1):
         fields = {"seconds": seconds, "microbatches": count}

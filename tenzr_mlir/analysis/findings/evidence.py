@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tenzr_mlir.analysis.provenance import Provenance
 from tenzr_mlir.analysis.schema import Explanation
 from tenzr_mlir.cost.estimate import Estimate
+from tenzr_mlir.cost.margin import Margin
 from tenzr_mlir.model.call_graph import Site
 from tenzr_mlir.opgraph.graph import Op, OpGraph, Value
 from tenzr_mlir.plan.folding import fold
@@ -28,8 +29,8 @@ class Evidence(NamedTuple):
     """How many instructions the compiler added to save memory."""
     weights: Mapping[Value, Value]
     """The argument behind each value that is a weight, or a form of one."""
-    margin: int
-    """The bytes by which the real peak may exceed the report's."""
+    margin: Margin
+    """By how much the real peak may exceed the report's."""
 
 
 def folded(names: Iterable[str]) -> list[str]:

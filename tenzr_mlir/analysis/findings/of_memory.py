@@ -7,10 +7,11 @@ from tenzr_mlir.analysis.memory_advice import ways_to_fit
 from tenzr_mlir.analysis.provenance import distinct_rules
 from tenzr_mlir.analysis.schema import FinalSharding, Finding
 from tenzr_mlir.cost.liveness import Liveness
+from tenzr_mlir.cost.margin import baked_bytes
 from tenzr_mlir.factors.axes import all_axes
 from tenzr_mlir.ir.builders import CONSTANT
 from tenzr_mlir.model.compiler_options import SLOP_FACTOR
-from tenzr_mlir.model.constants import LARGE, weights
+from tenzr_mlir.model.constants import LARGE
 from tenzr_mlir.model.types import describe_bytes, describe_type
 from tenzr_mlir.plan.patterns import escape
 from tenzr_mlir.sharding import Mesh
@@ -49,20 +50,15 @@ def over_limit(evidence: Evidence) -> Iterator[Finding]:
 def near_limit(evidence: Evidence) -> Iterator[Finding]:
     report, margin = evidence.report, evidence.margin
     peak, limit = report.memory.peak, report.memory_limit
-    if limit is None or not peak <= limit < peak + margin:
+    if limit is None or not peak <= limit < peak + margin.nbytes:
         return
-    if report.mode == "estimate":
-        cause = f"the estimate can be {describe_bytes(margin)} too low"
-        fix = "Have the hardware's compiler count it, with --compiled, or lower the peak."
-    else:
-        cause = f"cuDNN's attention takes a workspace of up to {describe_bytes(margin)} on top"
-        fix = "Lower the peak."
+    by_compiler = ", or have a compiler count it, with --compiled" if margin.error else ""
     yield Finding(
         kind="near-memory-limit",
-        impact=(peak + margin) / limit - 1,
+        impact=(peak + margin.nbytes) / limit - 1,
         message=f"The step may not fit. Its peak of {describe_bytes(peak)} is within the limit of "
-        f"{describe_bytes(limit)}, but {cause}.",
-        fix=fix,
+        f"{describe_bytes(limit)}, but does not leave {margin.describe()}.",
+        fix=f"Lower the peak{by_compiler}.",
         rules=(),
         about=(),
     )
@@ -155,7 +151,7 @@ def replicated_values(evidence: Evidence) -> Iterator[Finding]:
 
 def baked_weights(evidence: Evidence) -> Iterator[Finding]:
     constants = {site.node.op for site in evidence.sites if site.node.kind == CONSTANT}
-    if size := sum(type.nbytes or 0 for _, type in weights(constants, LARGE)):
+    if size := baked_bytes(constants):
         yield Finding(
             kind="replicated-tensor",
             impact=size / (size + evidence.report.memory.peak),
