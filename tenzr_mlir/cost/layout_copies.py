@@ -14,6 +14,8 @@ from collections.abc import Iterator, Mapping
 from itertools import groupby
 from typing import NamedTuple
 
+from jaxlib.version import __version_info__
+
 from tenzr_mlir.cost.liveness import VIEWS, Liveness
 from tenzr_mlir.factors.axes import local_shape
 from tenzr_mlir.factors.op_strategy import OpStrategy
@@ -35,6 +37,8 @@ _SLICES = (SLICE, DYNAMIC_SLICE)
 _TRANSPOSE = "stablehlo.transpose"
 # For each op that writes into a cache, the operand that is the cache.
 _UPDATES = {UPDATE_SLICE: 0, SCATTER: 0, "stablehlo.select": 2}
+# This was seen on jaxlib 0.10.2, and no longer on 0.12.1.
+_COPIES_FOR_ONE_HEAD = __version_info__ < (0, 12, 1)
 
 
 class ArgumentCopy(NamedTuple):
@@ -68,23 +72,23 @@ def argument_copies(
     for op, strategy in strategies.items():
         if op.kind not in DOTS or op.flops == 0:
             continue
-        roles = [_local_roles(op, side, strategy) for side in (0, 1)]
-        if not all("f" in side for side in roles):  # a product with a vector runs as a reduction
-            continue
+        sides = [_local_dims(op, side, strategy) for side in (0, 1)]
+        if not all(any(role == "f" and size > 1 for role, size in dims) for dims in sides):
+            continue  # a product with a vector runs as a reduction, which reads any layout
         for side in (0, 1):
             if strategy.operands[side] == op.operands[side].sharding:
-                yield from _copy_for(Use(op, side), roles[side], liveness)
+                yield from _copy_for(Use(op, side), sides[side], liveness)
 
 
-def _copy_for(use: Use, roles: list[str], liveness: Liveness) -> Iterator[ArgumentCopy]:
+def _copy_for(use: Use, dims: list[tuple[str, int]], liveness: Liveness) -> Iterator[ArgumentCopy]:
     """Follows an operand back to an argument, through the ops that keep its layout."""
     value, carry = use.value, None
     is_updated = is_sliced = is_rewritten = False
     while value.producers:
         op = value.producers[0]
-        if op.kind == _TRANSPOSE and len(roles) == len(value.shape) and not is_sliced:
+        if op.kind == _TRANSPOSE and len(dims) == len(value.shape) and not is_sliced:
             order = list(attribute(op.node.op, "permutation"))
-            roles = [roles[order.index(dim)] for dim in range(len(roles))]
+            dims = [dims[order.index(dim)] for dim in range(len(dims))]
         elif op.kind == DATA_FLOW_EDGE and len(value.producers) > 1:
             carry = carry if is_unchanged_carry(value) else value
         elif op.kind not in (*VIEWS, *_SLICES, *_UPDATES, CONVERT, DATA_FLOW_EDGE):
@@ -93,23 +97,24 @@ def _copy_for(use: Use, roles: list[str], liveness: Liveness) -> Iterator[Argume
         is_sliced |= op.kind in _SLICES
         is_rewritten |= op.kind in (*_SLICES, CONVERT, _TRANSPOSE) and liveness.is_written(value)
         value = op.operands[_UPDATES.get(op.kind, 0)]
-    order = [role for role, _ in groupby(filter(None, roles))]
-    if len(order) == len(set(order)) and order[-1] != "b":
+    keeps_ones = is_updated and _COPIES_FOR_ONE_HEAD
+    roles = [role for role, _ in groupby(role for role, size in dims if size > 1 or keeps_ones)]
+    if len(roles) == len(set(roles)) and roles[-1] != "b":
         return
     cache = value if is_updated else None
     # Of a stack of layers, XLA was seen to transpose the values whole and the keys slice by slice.
-    if cache and carry and not (is_sliced and order[-1] == "c"):
+    if cache and carry and not (is_sliced and roles[-1] == "c"):
         yield ArgumentCopy(use, carry.local_bytes(), carry, cache)
     else:
         yield ArgumentCopy(use, 0 if is_rewritten else use.value.local_bytes(), None, cache)
 
 
-def _local_roles(dot: Op, side: int, strategy: OpStrategy) -> list[str]:
-    """Returns the role of each dimension of an operand, or "" where a device has one element."""
+def _local_dims(dot: Op, side: int, strategy: OpStrategy) -> list[tuple[str, int]]:
+    """Returns the role of each dimension of an operand, and its size on one device."""
     assert dot.rule is not None
     sizes = local_shape(dot.operands[side].shape, strategy.operands[side])
     dims = zip(dot.rule.operands[side], sizes, strict=True)
-    return [_role(dot, factors[0]) if size > 1 else "" for factors, size in dims]
+    return [(_role(dot, factors[0]), size) for factors, size in dims]
 
 
 def _role(dot: Op, factor: int) -> str:

@@ -83,6 +83,11 @@ def prepare_module(
     check_shardings(module, ops := nested_ops(module))
     # JAX's own lowering may leave MHLO, which XLA takes.
     require_portable_ops(kind for op in ops if not (kind := op.name).startswith("mhlo."))
+    if any(op.name == "stablehlo.einsum" for op in ops):
+        raise TenzrError(
+            "The cost of stablehlo.einsum is not known. It is deprecated, and Shardy has no rule "
+            "for it: write it as a dot_general."
+        )
     stated_mesh, mesh = _read_meshes(module)
     call_graph = call_graph or Graph(module)
     assign_ids(module)

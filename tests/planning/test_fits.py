@@ -49,7 +49,7 @@ def decoding(layout, heads=8, steps=1):
         ({"layout": "bshd"}, 32),  # one tensor at a time
         ({"layout": "bshd", "steps": 4}, 64),  # the loop carries copies of both
         ({"layout": "bhsd"}, 0),
-        ({"layout": "bshd", "heads": 1}, 0),
+        ({"layout": "bshd", "heads": 1}, 4 if jax.__version_info__ < (0, 12, 1) else 0),
     ],
 )
 def test_the_estimate_counts_the_copy_of_a_cache(model, copied_mib):
