@@ -48,8 +48,8 @@ def _reduce_from(x, start, reducer, axes, is_traced, count):
 def reduce_from(draw, x):
     """Its initial value is not the identity."""
     axis = draw.axis(x)
-    # In a longer sum, XLA counts that value several times even on one device.
-    reducers = (lax.max, lax.min, *[lax.add] * 2 * (x.shape[axis] <= 32))
+    # Even on one device, XLA repeats that value in a longer sum, and may drop it from a shorter.
+    reducers = (lax.max, lax.min, *[lax.add] * 2 * (1 < x.shape[axis] <= 32))
     return call(
         _reduce_from,
         draw.array((), x.dtype),
