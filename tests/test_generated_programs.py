@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 from generated import generate
 from generated.compare import difference, unsharded_result
@@ -33,7 +32,7 @@ def test_a_seed_gives_one_case_and_sharding_it_twice_changes_nothing():
     for seed in range(8):
         case, again = generate(seed), generate(seed)
         assert (case.description, case.plan) == (again.description, again.plan)
-        assert all(map(np.array_equal, case.inputs, again.inputs))
+        assert [x.tobytes() for x in case.inputs] == [x.tobytes() for x in again.inputs]
         sharded = tz.shard(case.exported, case.plan)
         assert tz.shard(sharded, case.plan).to_bytes() == sharded.to_bytes()
 
