@@ -1,13 +1,14 @@
 """The last step before XLA compiles a sharded export: guard it for this jaxlib, or refuse it.
 
 `shard` guards a module for the jaxlib that it runs on, and against the faults that are known by
-then. A stored artifact may meet an older jaxlib or a longer list of faults, so it is guarded again.
+then. A stored artifact may meet another jaxlib or a longer list of faults, so it is guarded again.
 """
 
 from jax.export import Exported
 
 from tenzr_mlir.ir.op_index import OpIndex
 from tenzr_mlir.ir.serialization import into_portable, read_module
+from tenzr_mlir.ir.unreduced import reduce_at_once
 from tenzr_mlir.model.export_metadata import export_signature_of, with_module
 from tenzr_mlir.model.guards import remove_guards
 from tenzr_mlir.model.model import Model
@@ -15,6 +16,7 @@ from tenzr_mlir.model.shardings import PLAN_RECORD
 from tenzr_mlir.passes.guard_xla_faults import guard_xla_faults
 from tenzr_mlir.passes.utils.long_dimensions import check_long_dimensions, may_overflow_offsets
 from tenzr_mlir.passes.utils.one_rule import find_mesh
+from tenzr_mlir.support.errors import warn
 from tenzr_mlir.xla.coprime_axes import check_coprime_reshards, may_abort_on
 
 
@@ -40,6 +42,8 @@ def runnable(exported: Exported, is_guarded: bool = False) -> Exported:
 
 def _guarded_again(exported: Exported) -> bytes:
     module, signature = read_module(exported.mlir_module_serialized), export_signature_of(exported)
+    if reduce_at_once(module.operation):
+        warn("This jaxlib cannot compile unreduced axes, so their sums are added up at once.")
     op_index, mesh = OpIndex(module.operation), find_mesh(module.operation, None)
     remove_guards(op_index)
     model = Model(module.operation, signature, op_index=op_index)

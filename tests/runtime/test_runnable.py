@@ -51,6 +51,17 @@ def test_a_stored_vjp_gets_them_too(tmp_path):
     assert "interior_pad" in tz.load(path).to_exported().vjp().mlir_module()
 
 
+@pytest.mark.filterwarnings("ignore::tenzr_mlir.TenzrWarning")
+def test_a_stored_artifact_with_partial_sums_runs_on_any_jaxlib():
+    x = normal(4, 4)
+    partial_sums = tz.Rule(op="dot_general", spec=tz.P(None, None, unreduced={"a"}))
+    plan = tz.Plan({"a": 2}, {"x": [None, "a"], "w": ["a"]}, {"**": []}, [partial_sums])
+    sharded = tz.shard(export(lambda x, w: x @ w * 2, x, x), plan)
+    stored = dataclasses.replace(sharded.to_exported(), mlir_module_serialized=sharded.to_bytes())
+    assert "unreduced={" in stored.mlir_module()
+    assert_close(tz.load(stored)(x, x), x @ x * 2)
+
+
 def test_a_reshard_between_coprime_axes_is_right_or_refused():
     x = normal(6, 6)
     plan = tz.Plan(
