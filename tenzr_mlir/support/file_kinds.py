@@ -30,7 +30,9 @@ def is_flatbuffer(start: bytes) -> bool:
     """
     try:
         (root,) = struct.unpack_from("<I", start)
-        (distance,) = struct.unpack_from("<I", start, root)
+        (distance,) = struct.unpack_from("<i", start, root)
+        if distance < 0:  # it shares the list with its VJP, further on
+            return bool(root >= 4)
         (size,) = struct.unpack_from("<H", start, root - distance)
     except struct.error:
         return False
