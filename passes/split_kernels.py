@@ -108,11 +108,6 @@ def _calls(graph: Graph, mesh: Mesh) -> Iterator[_Call]:
             continue
         if all(mesh.axis_size(axis) == 1 for axis in free):
             continue
-        if target_of(op) in pallas.TARGETS and _can_be_split(kernel):
-            raise TenzrError(
-                f"[[kernels]] splits {quote(kernel.name)}, but a Pallas kernel's grid is fixed "
-                "when it is exported. Call it under jax.shard_map, or take out `split`."
-            )
         yield _Call(site, kernel, free)
 
 

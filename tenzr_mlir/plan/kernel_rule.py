@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from tenzr_mlir.ir.bindings import ir
-from tenzr_mlir.kernels import cudnn
+from tenzr_mlir.kernels import cudnn, pallas
 from tenzr_mlir.kernels.declaration import ELLIPSIS, Declaration, declaration_of, declare
 from tenzr_mlir.kernels.lookup import kernel_name
 from tenzr_mlir.kernels.targets import is_kernel, target_of
@@ -91,7 +91,7 @@ def declare_kernels(ops: Iterable[ir.Operation], rules: Sequence[KernelRule]) ->
             if not (matched := [call for call in calls if _matches(rule, call)]):
                 known = list(dict.fromkeys(map(kernel_name, calls)))
                 raise TenzrError(f"It matches no kernel. {suggest(rule.target, known)}")
-            misfits = [_misfit(rule, call) for call in matched]
+            misfits = [_misfit(_declaration(rule), call) for call in matched]
             raise TenzrError(
                 misfits[0] if all(misfits) else "Earlier tables win all that it matches."
             )
@@ -123,15 +123,15 @@ def _declare_call(call: ir.Operation, rules: Sequence[KernelRule]) -> int | None
     for number, rule in enumerate(rules, 1):
         if not _matches(rule, call):
             continue
-        if not (misfit := _misfit(rule, call)):
-            declare(call, _declaration(rule))
+        declaration = _declaration(rule)
+        if not (misfit := _misfit(declaration, call)):
+            declare(call, declaration)
             return number
         misfits.append(f"{kernel_rule_label(number, rule.target)}: {misfit}")
     if misfits:
         raise TenzrError("\n  ".join(misfits))
-    if earlier := declaration_of(call):
-        with located(f"The [[kernels]] table of an earlier plan does not fit @{kernel_name(call)}"):
-            earlier.check_call(call)
+    if (earlier := declaration_of(call)) and (misfit := _misfit(earlier, call)):
+        raise TenzrError(f"The [[kernels]] table of an earlier plan: {misfit}")
     return None
 
 
@@ -139,12 +139,17 @@ def _matches(rule: KernelRule, call: ir.Operation) -> bool:
     return any(map(pattern(rule.target).matches, (kernel_name(call), target_of(call))))
 
 
-def _misfit(rule: KernelRule, call: ir.Operation) -> str:
-    """Returns why the rule cannot be the call's, or nothing if it can."""
-    if rule.split and target_of(call) in cudnn.TARGETS:
+def _misfit(declaration: Declaration, call: ir.Operation) -> str:
+    """Returns why the declaration cannot be the call's, or nothing if it can."""
+    if declaration.split and target_of(call) in cudnn.TARGETS:
         return "cuDNN attention is split without a table. Take this one out."
+    if declaration.split and target_of(call) in pallas.TARGETS:
+        return (
+            f"It splits {quote(kernel_name(call))}, but a Pallas kernel's grid is fixed when it is "
+            "exported. Call it under jax.shard_map, or take out `split`."
+        )
     try:
-        _declaration(rule).check_call(call)
+        declaration.check_call(call)
     except TenzrError as error:
         return f"It does not fit @{kernel_name(call)}: {error}"
     return ""

@@ -56,8 +56,11 @@ def test_a_table_gives_its_flops_but_cannot_split_it():
     table = {"target": "squash", "dims": "r c -> r c", "flops": "5 r c"}
     program = tz.shard(tanh(), tz.Plan({"x": 8}, kernels=[table]))
     assert tz.explain(program).kernels[0].flops == 5 * 1024 * 256
-    with pytest.raises(tz.TenzrError, match="grid is fixed"):
-        tz.shard(tanh(), tz.Plan({"x": 8}, kernels=[table | {"split": ["r"]}]))
+    tables = [table | {"split": ["r"]}]
+    in_parts = tz.Plan({"x": 1}, kernels=tables, microbatches=tz.Microbatches(2, "x"))
+    for plan in (tz.Plan({"x": 8}, kernels=tables), in_parts):
+        with pytest.raises(tz.TenzrError, match="grid is fixed"):
+            tz.shard(tanh(), plan)
 
 
 def test_a_cost_estimate_is_read_and_the_compile_says_that_it_lacks_the_kernel():
