@@ -64,10 +64,11 @@ class IntegerKeys:
 
 @dataclass(frozen=True)
 class InitOnce:
-    """Starts a sum or product from its identity, and applies the initial value to the result."""
+    """Applies a reduction's initial value to its result, and starts it from `identity` instead."""
 
     reducer: str
-    identity: int
+    identity: int | None
+    """None where applying the value twice does no harm, as for a maximum."""
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,8 @@ class GuardBuilder:
         for result in op.results:
             uses = [(use.owner.operation, use.operand_number) for use in result.uses]
             value = self._guarded(result, None, measures)
-            for measure in measures:
+            # The initial value is a float, so keys are turned back first.
+            for measure in sorted(measures, key=lambda measure: isinstance(measure, InitOnce)):
                 value = self._after(measure, value, original)
             for user, position in uses:
                 user.operands[position] = value
@@ -131,7 +133,7 @@ class GuardBuilder:
                 self._convert_indices()
             case IntegerKeys(is_maximum):
                 self._compare_keys(is_maximum)
-            case InitOnce(_, identity):
+            case InitOnce(_, int(identity)):
                 ops, init = self._ops, self._op.operands[1]
                 number = ops.constant(ops.tensor(ops.integer(32)), identity)
                 start = ops.cast("convert", number, element_type(init))

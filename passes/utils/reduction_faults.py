@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from itertools import product, starmap
+from math import inf
 
 from tenzr_mlir.ir.bindings import SsaValue, ir
 from tenzr_mlir.ir.ops import attribute, blocks, terminator
 from tenzr_mlir.model.call_graph import Site
 from tenzr_mlir.passes.utils.guard_builder import InitOnce, IntegerKeys, Measure, Unsplit
-from tenzr_mlir.passes.utils.index_ranges import constant_fill
+from tenzr_mlir.passes.utils.index_ranges import constant_fill, type_range
 from tenzr_mlir.passes.utils.softmax import only_shifts_softmax
 from tenzr_mlir.passes.utils.windows import Window, element_type, slidings
 
@@ -69,6 +70,23 @@ def repeated_init(site: Site, devices: int) -> Iterator[Measure]:
         yield from starmap(Unsplit, product(range(len(op.results)), attribute(op, "dimensions")))
     else:
         yield from _padded_dims(op)
+
+
+def dropped_init(site: Site, devices: int) -> Iterator[InitOnce]:
+    """Where each device has one element to reduce, XLA takes that element and nothing else."""
+    op = site.node.op
+    if len(op.results) != 1 or (reducer := _reducer(op)) not in (*_EXTREMES, *_BITWISE):
+        return
+    init, element = op.operands[1], element_type(op.result)
+    if isinstance(element, ir.FloatType):
+        least, most = -inf, inf
+    elif isinstance(element, ir.IntegerType):
+        least, most = (0, 1) if element.width == 1 else type_range(init)
+    else:
+        return
+    identity = least if reducer in ("stablehlo.maximum", "stablehlo.or") else most
+    if constant_fill(init) != identity and element_type(init) == element:
+        yield InitOnce(reducer.removeprefix("stablehlo."), None)
 
 
 def _padded_dims(op: ir.Operation) -> Iterator[Unsplit]:

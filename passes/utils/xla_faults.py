@@ -149,6 +149,7 @@ FAULTS = (
     Fault(
         "repeated_init", (REDUCE, *POOLS), "wrong numbers", _BOTH, reduction_faults.repeated_init
     ),
+    Fault("dropped_init", (REDUCE,), "wrong numbers", _BOTH, reduction_faults.dropped_init),
     Fault("lost_nan", (REDUCE, SCATTER, POOL), "wrong numbers", _BOTH, reduction_faults.lost_nan),
     Fault("long_iota", (IOTA,), "wrong numbers", _OLD, long_iota),
     Fault("index_type", (*GATHERS, SCATTER), "an abort", _OLD, index_faults.index_type),

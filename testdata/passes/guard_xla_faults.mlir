@@ -46,11 +46,11 @@ func.func @dynamic_padding(%x: tensor<?x4xf32>, %v: tensor<f32>, %n: tensor<1xi6
 
 // A maximum compares integer keys, so that its all-reduce keeps NaN.
 // CHECK-LABEL: func.func @maximum
-// CHECK:         %[[KEYS:.*]] = stablehlo.select {{.*}} {tenzr.guard = "lost_nan"} : tensor<8xi1>, tensor<8xi16>
-// CHECK:         %[[INIT:.*]] = stablehlo.select {{.*}} {tenzr.guard = "lost_nan"} : tensor<i1>, tensor<i16>
+// CHECK:         %[[KEYS:.*]] = stablehlo.select {{.*}} {tenzr.guard = "dropped_init,lost_nan"} : tensor<8xi1>, tensor<8xi16>
+// CHECK:         %[[INIT:.*]] = stablehlo.select {{.*}} {tenzr.guard = "dropped_init,lost_nan"} : tensor<i1>, tensor<i16>
 // CHECK-NEXT:    stablehlo.reduce(%[[KEYS]] init: %[[INIT]]) applies stablehlo.maximum across dimensions = [0] {tenzr.float_type = bf16}
-// CHECK:         %[[FLOAT:.*]] = stablehlo.select {{.*}} {tenzr.guard = "lost_nan"} : tensor<i1>, tensor<bf16>
-// CHECK-NEXT:    return %[[FLOAT]]
+// CHECK:         %[[FLOAT:.*]] = stablehlo.select {{.*}} {tenzr.guard = "dropped_init,lost_nan"} : tensor<i1>, tensor<bf16>
+// CHECK:         stablehlo.maximum %[[FLOAT]], 
 sdy.mesh @mesh = <["x"=2]>
 func.func @maximum(%x: tensor<8xbf16>, %init: tensor<bf16>) -> tensor<bf16> {
   %0 = stablehlo.reduce(%x init: %init) applies stablehlo.maximum across dimensions = [0] : (tensor<8xbf16>, tensor<bf16>) -> tensor<bf16>

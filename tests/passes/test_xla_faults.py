@@ -226,6 +226,12 @@ CASES = [
         tz.Plan({"a": 2}, {"x": ["a"]}, {"**": ["a"]}),
     ),
     (
+        "dropped_init",
+        lambda x, start: lax.reduce(x, start, lambda a, b: lax.max(a, b), (0,)),
+        [normal(2, 3), np.float32(5)],
+        tz.Plan({"a": 2}, {"x": ["a"]}),
+    ),
+    (
         "lost_nan",
         lambda x: jnp.isnan(x.max(0)),
         [np.array([[1, np.nan, 3], [np.nan, 2, 4]], "float32")],
@@ -461,7 +467,13 @@ def test_a_shard_map_is_guarded_only_if_it_leaves_an_axis_free(manual, wanted):
         ),
         lambda x: (x[1:], x[-1], x[::2], pad(x, 1, 1, 0), jnp.cumsum(x, 0), x[jnp.arange(3)]),
         lambda x: x.at[jnp.arange(3)].add(x[:3]),
-        lambda x: (x.astype("int32").max(0), lax.cummax(x), pool(x[:, 0], 3, 1, (1, 1))),
+        lambda x: (
+            x.astype("int32").max(0),
+            abs(x).astype("uint32").min(0),
+            (x > 0).all(0),
+            lax.cummax(x),
+            pool(x[:, 0], 3, 1, (1, 1)),
+        ),
         lambda x: jax.grad(lambda y: (convolve(y, 3, 2, (0, 1)) ** 2).sum())(x.ravel()),
         lambda x: (x.sum(0), x.prod(0), x.argmax(0), (x > 0).any(0), (x * 1j).sum(0)),
     ],
