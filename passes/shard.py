@@ -83,11 +83,12 @@ def apply_plan(
         inject_constraints(model.graph, decisions.assignments, decisions.overridden, mesh)
         # The module is read again only for clones, or for the one fault that constraints cause.
         has_clones = len(top_level(module, "func.func")) > len(model.graph.functions)
-        is_stale = decisions.splits_size_one or (guards and (has_clones or decisions.overridden))
+        has_changed = has_clones or bool(decisions.overridden)
+        is_stale = decisions.splits_size_one or (bool(guards) and has_changed)
         if table := plan.microbatches or (earlier if plan.existing == "keep" else None):
             with located(LABEL):
                 microbatch(module, table, model.signature.arguments)
-            is_stale = is_stale or table.count > 1  # it has new ops, and new shapes
+            is_stale |= table.count > 1  # it has new ops, and new shapes
         if is_stale:
             model = Model(module, export_signature)
             guards = find_guards([model], mesh)
