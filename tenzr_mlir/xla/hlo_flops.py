@@ -39,7 +39,7 @@ def count_flops(
         return not skipped.isdisjoint(parse_path(instruction.op_name))
 
     instructions = module.walk(is_skipped if skipped else None)
-    return sum(_flops(each.as_synchronous(), dots) * runs for each, runs in instructions)
+    return sum(_flops(op.as_synchronous(), dots) * runs for op, runs in instructions)
 
 
 def stated_flops(instruction: Instruction) -> int:

@@ -99,7 +99,7 @@ def _work(kernel: Instruction, module: HloModule, flops: int) -> Work:
         nbytes = min(nbytes, 2 * written)  # the ops fused before a halo's slice compute only it
     if not flops:
         return Work(0, nbytes)
-    products = (each for each in inner if each.opcode in ("dot", "scaled-dot", "convolution"))
+    products = (op for op in inner if op.opcode in ("dot", "scaled-dot", "convolution"))
     product = next(products, kernel.as_synchronous())
     is_other_kernel = product.target.startswith(STAND_IN) and not _is_scaled(product)
     if is_other_kernel or is_linear_algebra(product) or len(product.operands) < 2:
@@ -116,7 +116,7 @@ def _is_scaled(product: Instruction) -> bool:
 
 def _precision(product: Instruction) -> Precision:
     """A dot states it as an attribute, and a call to cuBLAS in its configuration."""
-    dtypes = [mlir_type(array.dtype)[0] for each in product.operands for array in each.results]
+    dtypes = [mlir_type(array.dtype)[0] for op in product.operands for array in op.results]
     if _is_scaled(product):
         return scaled_precision(dtypes[:2], mlir_type(product.results[0].dtype)[0])
     if product.target.startswith(STAND_IN):

@@ -74,7 +74,8 @@ def routines_that_cpus_expand(module: ir.Operation) -> tuple[set[str], set[int]]
 
     An accelerator has a library for those, so the dots in such a loop say nothing about its flops.
     """
-    names, ids = set(), set()
+    names: set[str] = set()
+    ids: set[int] = set()
     for op in filter(linear_algebra.is_routine, nested_ops(module)):
         if (name := linear_algebra.describe(op).name) in _EXPANDED_ON_CPUS:
             names.add(name)

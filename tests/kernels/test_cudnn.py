@@ -115,7 +115,7 @@ def test_flops_are_those_of_the_scores_that_the_mask_keeps(queries, keys, window
     options = {"mask_type": fused.MaskType[mask], "sliding_window_length": window}
     report = tz.explain(step(({**tensors, "value": tensors["key"]}, {}), **options))
     forward = 4 * 2 * 4 * kept.sum() * SIZE
-    assert [each.flops for each in report.kernels] == pytest.approx([forward, 2.5 * forward], 0.01)
+    assert [call.flops for call in report.kernels] == pytest.approx([forward, 2.5 * forward], 0.01)
 
 
 def paged(window=None, layout="BTNH"):

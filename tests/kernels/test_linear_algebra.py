@@ -78,6 +78,6 @@ def test_a_compiled_step_has_the_time_of_other_streams_and_of_stand_ins():
     source = tz.export(model, x, x, hardware="h100", kernels="slow")
     table = {"target": "slow", "dims": "m n -> m n", "split": ["m"], "flops": "2 m n n"}
     program = tz.shard(source, tz.Plan({"x": 2}, {"x": ["x"], "w": []}, kernels=[table]))
-    estimate, compiled = (tz.explain(program, each, hardware="h100") for each in (False, True))
+    estimate, compiled = (tz.explain(program, flag, hardware="h100") for flag in (False, True))
     assert compiled.flops == estimate.flops and compiled.wire_bytes == estimate.wire_bytes > 0
     assert compiled.compute_seconds == pytest.approx(estimate.compute_seconds, 0.1)

@@ -35,7 +35,7 @@ def test_the_call_is_the_one_that_jax_makes_for_a_shard(args, local, collectives
     )
     assert custom_calls(program) == custom_calls(scaled(*local))
     report = tz.explain(program)
-    assert {each.kind for each in report.collectives} == collectives
+    assert {found.kind for found in report.collectives} == collectives
     assert report.flops == 2 * local[0] * local[1] * local[2] * local[3]
 
 
@@ -51,7 +51,7 @@ def test_the_gradients_of_scaled_dot_general_are_split_too(mode):
     source = tz.export(jax.grad(loss, (0, 1)), *shapes, hardware="b200")
     report = tz.explain(tz.shard(source, tz.Plan({"data": 8}, {"x": ["data"], "w": []})))
     assert report.flops == 3 * 2 * 1024 * 128 * 256 // 8
-    assert [each.kind for each in report.collectives] == ["all-reduce"]
+    assert [found.kind for found in report.collectives] == ["all-reduce"]
 
 
 @pytest.mark.parametrize(
