@@ -11,6 +11,8 @@ from tenzr_mlir.api.load import load
 from tenzr_mlir.api.program import Program
 from tenzr_mlir.cost.hardware import Hardware, as_hardware, platform_of, preset_of
 from tenzr_mlir.kernels import cudnn, pallas, scaled_matmul
+from tenzr_mlir.runtime import nnx_state
+from tenzr_mlir.runtime.arguments import Call, signature_finder
 from tenzr_mlir.support.errors import TenzrError
 from tenzr_mlir.xla.absent_devices import tracing_for
 
@@ -46,11 +48,12 @@ def export(
         raise TenzrError(f"Expected a function, not {type(function).__name__}.")
     is_jitted = hasattr(function, "trace") and not jit_options
     jitted: Any = function if is_jitted else jax.jit(function, **jit_options)
+    functional = None if is_jitted else _with_nnx_state(function, shapes, jit_options)
     own = [kernels] if isinstance(kernels, str) else kernels
     targets = (*cudnn.TARGETS, *pallas.TARGETS, scaled_matmul.TARGET, *own)
     checks = [jax.export.DisabledSafetyCheck.custom_call(each) for each in targets]
     platforms = [platform_of(hardware)] if preset_of(hardware) else None
-    exporter = jax.export.export(jitted, platforms=platforms, disabled_checks=checks)
+    exporter = jax.export.export(functional or jitted, platforms=platforms, disabled_checks=checks)
     try:
         exported = _traced_for(hardware, lambda: exporter(*shapes))
     except ValueError as error:
@@ -59,7 +62,18 @@ def export(
         raise TenzrError(
             f'Name each FFI target of your own, as in kernels=["rms_norm"]. JAX says: {error}'
         ) from error
+    if functional:
+        exported = replace(exported, out_tree=nnx_state.split_results(exported.out_tree)[0])
     return load(exported)
+
+
+def _with_nnx_state(function: Any, shapes: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """Jits a function of NNX objects as `tz.jit` does, so that its updates are results."""
+    static = signature_finder(function, options).trace(*shapes).out_info.static
+    with nnx_state.tracked(Call(shapes, {}, static)) as objects:
+        if objects is None or not objects.nodes:
+            return None
+        return nnx_state.jit_functional(function, options, static, objects)
 
 
 def _traced_for(hardware: Hardware, trace: Callable[[], Exported]) -> Exported:

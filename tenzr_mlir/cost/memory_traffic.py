@@ -40,7 +40,6 @@ class KernelShape(NamedTuple):
     rule: ShardingRule
     nbytes: tuple[int, ...]
     """What it moves for each operand, and then for each result."""
-    element_bytes: float = 0
     is_product: bool = False
     precision: Precision = Precision()
 

@@ -160,7 +160,9 @@ class Plan:
             TOML, in which control characters are escaped. Equal plans give equal text.
         """
         policies = {name: getattr(self, name) for name in POLICIES}
-        needed = (version for table, version in toml.TABLE_VERSIONS.items() if getattr(self, table))
+        needed = [version for table, version in toml.TABLE_VERSIONS.items() if getattr(self, table)]
+        if any(rule.sizes or rule.constants or "..." in (rule.dims or "") for rule in self.kernels):
+            needed.append(toml.KERNEL_SIZES_VERSION)
         return toml.render(
             {
                 "version": max(needed, default=toml.FIRST_VERSION),

@@ -19,6 +19,7 @@ from tenzr_mlir.support.errors import TenzrError, located, quote, suggest
 FIRST_VERSION, VERSION = 1, 4
 TABLE_VERSIONS = {"kernels": 2, "microbatches": 3, "compiler_options": 4}
 """The version that brought each table. A plan is written in the oldest that can hold it."""
+KERNEL_SIZES_VERSION = 4  # for `sizes`, `constants` and "..." in [[kernels]]
 MAX_BYTES = 2**24  # far above any real plan; it stops a model that is passed as one
 # The Unicode categories that are written as escapes, because they can drive a terminal or make a
 # line read differently in an editor: controls, format characters such as the bidirectional

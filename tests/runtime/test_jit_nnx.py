@@ -136,6 +136,16 @@ def test_a_function_that_changes_nothing_keeps_its_signature():
     assert isinstance(forward.lower(model, X), jax.stages.Lowered)
 
 
+def test_an_export_of_a_step_has_its_updates():
+    def step(model, optimizer, x):
+        return train(model, optimizer, x, metrics=nnx.metrics.Average())
+
+    inputs = (*nnx.eval_shape(new_state)[:2], X)
+    exported = tz.export(step, *inputs, hardware="h100", donate_argnums=(0, 1))
+    program = tz.jit(step, PLAN, donate_argnums=(0, 1)).program(*inputs)
+    assert [r.path for r in exported.results] == [r.path for r in program.results]
+
+
 def test_cached_partial_is_refused():
     with pytest.raises(tz.TenzrError, match="Use functools.partial"):
         nnx.cached_partial(tz.jit(lambda model, x: model(x), PLAN), Net())(X)

@@ -226,7 +226,7 @@ class Problem:
 
 def _products_of(graph: OpGraph) -> dict[Op, KernelShape]:
     return {
-        op: KernelShape(op.rule, (0,) * len(op.operands + op.results), 0, False)
+        op: KernelShape(op.rule, (0,) * len(op.operands + op.results))
         for op in graph.ops
         if op.rule and op.flops
     }
