@@ -109,6 +109,7 @@ def after_the_readme(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
     [page for page in PAGES[2:] if page != BENCHMARKS and blocks(page)],
@@ -118,6 +119,7 @@ def test_a_page(page, after_the_readme, tmp_path):
     follow(page, shutil.copytree(after_the_readme, tmp_path / "clone", symlinks=True))
 
 
+@pytest.mark.slow
 def test_adding_a_pass(tmp_path):
     for name in ("docs", "passes", "tenzr_mlir", "testdata", "tests"):
         shutil.copytree(ROOT / name, tmp_path / name, symlinks=True)

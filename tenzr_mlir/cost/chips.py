@@ -5,9 +5,8 @@ generation of chip. All else is a maker's figure or a published measurement of t
 """
 
 from collections.abc import Mapping
+from enum import StrEnum, auto
 from typing import Any, NamedTuple
-
-from tenzr_mlir.cost.precision import Format
 
 _GIB = 2**30
 GPU_MEMORY_FRACTION = 0.75
@@ -24,6 +23,28 @@ DEVICE_MEMORY = {
     "mi300x": 192 * _GIB,
 }
 """The bytes that each GPU's driver reports."""
+
+
+class Format(StrEnum):
+    """The number formats that a chip may multiply in. `precision` picks one for an op."""
+
+    FP4 = auto()
+    MXFP8 = auto()
+    """8-bit floats with a scale for each block."""
+    FP8 = auto()
+    """e4m3fn and e5m2."""
+    FP8_FNUZ = auto()
+    """AMD's e4m3fnuz and e5m2fnuz."""
+    INT4 = auto()
+    INT8 = auto()
+    BF16 = auto()
+    """f16 has the same rate."""
+    BF16_X3 = auto()
+    """What a TPU does with f32 at precision "high"."""
+    TF32 = auto()
+    F32 = auto()
+    INT32 = auto()
+    F64 = auto()
 
 
 class Efficiency(NamedTuple):

@@ -6,35 +6,15 @@ second, and a TPU7x in the third.
 """
 
 from collections.abc import Sequence
-from enum import StrEnum, auto
 from typing import NamedTuple
 
+from tenzr_mlir.cost.chips import Format
 from tenzr_mlir.ir.bindings import stablehlo
 from tenzr_mlir.ir.ops import attribute
 from tenzr_mlir.kernels import linear_algebra, scaled_matmul
 from tenzr_mlir.opgraph.graph import Op
 
 DEFAULT, HIGH, HIGHEST = LEVELS = ("default", "high", "highest")
-
-
-class Format(StrEnum):
-    FP4 = auto()
-    MXFP8 = auto()
-    """8-bit floats with a scale for each block."""
-    FP8 = auto()
-    """e4m3fn and e5m2."""
-    FP8_FNUZ = auto()
-    """AMD's e4m3fnuz and e5m2fnuz."""
-    INT4 = auto()
-    INT8 = auto()
-    BF16 = auto()
-    """f16 has the same rate."""
-    BF16_X3 = auto()
-    """What a TPU does with f32 at precision "high"."""
-    TF32 = auto()
-    F32 = auto()
-    INT32 = auto()
-    F64 = auto()
 
 
 class Precision(NamedTuple):

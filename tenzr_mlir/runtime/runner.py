@@ -66,7 +66,7 @@ class Runner:
         self._options = _for_platform(options or {}, self._mesh)
         jit = partial(
             jax.jit,
-            call,
+            self._on_devices(call),
             in_shardings=tuple(inputs),
             out_shardings=[sharding if pin_results else None for sharding in outputs],
             compiler_options=self._options,
@@ -152,7 +152,7 @@ class Runner:
             with ExitStack() as settings:
                 if self._needs_x64:
                     settings.enter_context(jax.enable_x64(True))
-                if not is_tracing and self._mesh is not None:
+                if not is_tracing and self._needs_mesh():
                     settings.enter_context(jax.set_mesh(self._mesh))
                 yield
         except TenzrError:
@@ -166,6 +166,12 @@ class Runner:
             raise TenzrError(f"The inputs do not fit the program: {error}") from error
         except jax.errors.JaxRuntimeError as error:
             raise _cannot_run(error) from error
+
+    def _needs_mesh(self) -> bool:
+        """Whether a call must set its mesh. Under one, JAX refuses an unevenly split result."""
+        if self._mesh is None:
+            return False
+        return bool(self._mesh.explicit_axes) or not jax.sharding.get_abstract_mesh().empty
 
     def _run_transformed(self, leaves: Sequence[Any]) -> list[Any]:
         """Calls under a trace, with the compiler options if JAX compiles the call by itself."""
@@ -201,7 +207,7 @@ class Runner:
             return list(jitted(*placed))
 
     def _on_devices(self, call: FlatFunction) -> FlatFunction:
-        """Makes a call name its devices to an enclosing jit, if no argument's sharding does."""
+        """Makes a call name its devices to `jax.jit`, if no argument's sharding does."""
         mesh, kept = self._mesh, self._exported.module_kept_var_idx
         if mesh is None or mesh.explicit_axes or any(self._shardings[number] for number in kept):
             return call

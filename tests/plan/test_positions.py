@@ -90,7 +90,8 @@ def test_uses_of_loops_calls_and_returns_are_replaced_and_not_stacked(existing):
     both = plan(values=rules, existing=existing)
     sharded = tz.shard(export(flow, X), both)
     assert [rule.count for rule in sharded.resolution.rules] == [4, 2, 3, 2]
-    assert count_ops(sharded) == 4 * 2 + 2 + 3 * 2 + 2 + 2  # the last two align the branches
+    # Beside the rules' constraints, two align the branches and one guards the slice x[0, 0].
+    assert count_ops(sharded) == 4 * 2 + 2 + 3 * 2 + 2 + 2 + 1
     assert tz.shard(sharded, both).to_bytes() == sharded.to_bytes()
     assert count_ops(tz.shard(sharded, plan(values=rules[:1]))) == count_ops(sharded)
     assert_close(sharded(X), flow(X))

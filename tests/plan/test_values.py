@@ -67,7 +67,7 @@ def test_phases_inside_a_scan(remat, forward):
     ]
     assert counts == [forward, 2, forward + 2]
     sharded = tz.shard(exported, plan(values=[HIDDEN]))
-    assert count_ops(sharded) == forward
+    assert count_ops(sharded) == forward + 2  # two guard the first layer's slice of a stack
     assert_close(sharded(*mlp_inputs()), step(*mlp_inputs()))
 
 

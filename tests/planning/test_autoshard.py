@@ -29,12 +29,12 @@ def wide_mlp(batch, width):
     return export(jax.grad(lambda p, x: jnp.square(mlp(p, x)).sum()), weights, shape(batch, width))
 
 
-def assert_all_work_is_split(function, *inputs, mesh=MESH, **options):
+def assert_all_work_is_split(function, *inputs, mesh=MESH, unsplit_flops=0, **options):
     exported = export(function, *inputs)
     sharded = tz.shard(exported, tz.autoshard(exported, mesh, hardware=EAGER, **options))
     assert_close(sharded(*inputs), jax.jit(function)(*inputs), 1e-4)
-    whole = tz.explain(exported)
-    assert tz.explain(sharded).flops * sharded.mesh.size == whole.flops * exported.nr_devices
+    whole, split = (tz.explain(each).flops - unsplit_flops for each in (exported, sharded))
+    assert split * sharded.mesh.size == whole * exported.nr_devices
     return sharded
 
 
@@ -82,7 +82,7 @@ def test_an_op_without_a_rule_is_replicated_and_reported():
         return jnp.linalg.cholesky(x @ x.T + 9 * jnp.eye(16)) @ x
 
     with pytest.warns(tz.TenzrWarning, match="no rule to split lapack_spotrf"):
-        sharded = assert_all_work_is_split(model, normal(16, 32))
+        sharded = assert_all_work_is_split(model, normal(16, 32), unsplit_flops=16**3 // 3)
     assert "lapack_spotrf" in tz.extract_plan(sharded).comment
 
 

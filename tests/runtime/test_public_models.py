@@ -35,7 +35,7 @@ def test_chess(public_models):
         program, plan({"params/**/linear*/w": [None, "model"]}, {"*": [..., "model"]}, [rule])
     )
     inputs = inputs_for(program)
-    assert count_ops(sharded) == 8
+    assert count_ops(sharded) == 8 + 1  # one guards the slice that shifts the tokens
     assert_close(sharded(*inputs), program(*inputs), tolerance=1e-4)
     assert_layout(sharded(*inputs), None, None, "model")
     assert not [v.scope for v in program.values if v.scope.count("layer_norm") > 1]
