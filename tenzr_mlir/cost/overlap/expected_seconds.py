@@ -21,7 +21,7 @@ from tenzr_mlir.spmd.collective import PERMUTE
 _FLOPS, _MEMORY_BANDWIDTH = 7.2e14, 3e12
 # XLA's table rates a dot of 16-bit operands with a 32-bit result some fifty times too slow.
 _WIDENING_FLOPS = 1.2e13
-# It takes all the devices of a slice to share NVLink, on however many nodes.
+# This is NVLink's rate. Between nodes XLA expects less, and gathers a little further ahead.
 _LINK_BANDWIDTH, _COLLECTIVE_LATENCY = 3.7e11, 2.5e-5
 _TILE_ELEMENTS, _MULTIPROCESSORS = 128 * 128, 132
 # Adding up the two halves of a tile takes as long as so many steps along the contracted dimension.
