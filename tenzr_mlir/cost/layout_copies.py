@@ -50,7 +50,7 @@ class ArgumentCopy(NamedTuple):
     carry: Value | None
     """If a loop carries the copy in the argument's place, that carry."""
     cache: Value | None
-    """The argument, if the step also writes into it. XLA may then copy all of it early."""
+    """The argument, if the step writes into it or a loop reads it. XLA may copy all of it early."""
 
 
 def transposed_operands(op: Op) -> Iterator[Use]:
@@ -101,7 +101,8 @@ def _copy_for(use: Use, dims: list[tuple[str, int]], liveness: Liveness) -> Iter
     roles = [role for role, _ in groupby(role for role, size in dims if size > 1 or keeps_ones)]
     if len(roles) == len(set(roles)) and roles[-1] != "b":
         return
-    cache = value if is_updated else None
+    is_hoistable = use.op.loop is not None and not is_sliced
+    cache = value if is_updated or is_hoistable else None
     # Of a stack of layers, XLA was seen to transpose the values whole and the keys slice by slice.
     if cache and carry and not (is_sliced and roles[-1] == "c"):
         yield ArgumentCopy(use, carry.local_bytes(), carry, cache)

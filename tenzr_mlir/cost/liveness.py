@@ -169,6 +169,24 @@ class Liveness:
             pending += found
         return False
 
+    def rearranged_into(self, result: Value) -> set[Value]:
+        """Returns the arguments of which a result's kernel reads other elements than it writes."""
+        found: set[Value] = set()
+        pending, seen = [(result, False, True)], set()
+        while pending:
+            value, has_moved, is_last_kernel = state = pending.pop()
+            if state in seen:
+                continue
+            seen.add(state)
+            if not value.producers:
+                found.update([value] if has_moved else [])
+            elif is_last_kernel or not self.is_written(value):
+                op = value.producers[0]
+                is_view = op.kind in (*VIEWS, DATA_FLOW_EDGE)
+                has_moved |= not (is_view or op.kind in _IN_PLACE or is_elementwise(op))
+                pending += [(v, has_moved, is_last_kernel and is_view) for v in op.operands]
+        return found
+
     def _start(self, value: Value) -> int:
         return self.time[value.producers[0]] + (value in self._collectives.on_results)
 

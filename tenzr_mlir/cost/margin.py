@@ -12,7 +12,8 @@ from tenzr_mlir.model.types import describe_bytes
 _ERROR_IN_TEMPORARIES, _ERROR_IN_PEAK = 0.55, 0.03
 _CAUSES = (
     "the estimate's error",
-    "a copy of the KV cache",
+    "a copy of a cache",
+    "the scratch space of a sort",
     "the dense form of a ragged dot",
     "cuDNN's workspace",
     "the weights that are baked in",
@@ -25,6 +26,8 @@ class Margin(NamedTuple):
     error: int = 0
     cache_copies: int = 0
     """How many of its copies XLA holds at once differs between versions, up to all of them."""
+    sorts: int = 0
+    """`top_k` may run as one."""
     ragged_dots: int = 0
     """XLA's GPU compiler repeats a ragged dot's rows once for each group."""
     workspace: int = 0

@@ -1,5 +1,6 @@
 """One device's peak memory: its arguments and results, and the temporaries at their peak."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import astuple, dataclass
@@ -23,7 +24,7 @@ from tenzr_mlir.cost.margin import Margin, baked_bytes, estimate_error
 from tenzr_mlir.cost.output_reuse import Output, hosted_in_outputs
 from tenzr_mlir.cost.overlap.reorder import overlapped
 from tenzr_mlir.cost.schedule import Timing
-from tenzr_mlir.factors.axes import Sharding
+from tenzr_mlir.factors.axes import Sharding, local_shape
 from tenzr_mlir.model.tensors import Signature
 from tenzr_mlir.opgraph.graph import (
     DATA_FLOW_EDGE,
@@ -36,7 +37,7 @@ from tenzr_mlir.opgraph.graph import (
     enclosing_loops,
     is_unchanged_carry,
 )
-from tenzr_mlir.opgraph.op_rules import RAGGED_DOT
+from tenzr_mlir.opgraph.op_rules import RAGGED_DOT, TOP_K
 from tenzr_mlir.spmd.reshard import is_local_slice
 
 _SCHEDULED_SHARE = 0.8  # XLA's GPU scheduler sets the rest of the memory aside
@@ -126,8 +127,13 @@ def estimate_memory(
     estimated = _as_scheduled(graph, costs, signature, compiler)
     ragged_dots = (op for op in graph.ops if op.kind == RAGGED_DOT and compiler.expands_ragged_dots)
     dense = max((_dense_bytes(op, costs) for op in ragged_dots), default=0)
+    sorts = (
+        op for op in graph.ops if op.kind in (TOP_K, "stablehlo.sort") and op in costs.optimized
+    )
+    scratch = max((_sort_bytes(op, costs) for op in sorts), default=0)
     margin = estimated.margin._replace(
         error=estimate_error(estimated.memory.temporaries + dense, estimated.memory.peak),
+        sorts=scratch,
         ragged_dots=dense,
         # Propagation renames and copies a constant, so each is read where the user wrote it.
         constants=baked_bytes({op.site.node.op for op in graph.ops if op.site and not op.operands}),
@@ -139,6 +145,13 @@ def _dense_bytes(ragged_dot: Op, costs: Estimate) -> int:
     """Returns the bytes of a ragged dot's rows, once for each group."""
     rows, _, group_sizes = ragged_dot.operands
     return rows.local_bytes(costs.optimized[ragged_dot].operands[0]) * group_sizes.shape[-1]
+
+
+def _sort_bytes(sort: Op, costs: Estimate) -> int:
+    """A radix sort needs two more copies of the keys, which XLA widens, and of their indices."""
+    keys = sort.operands[0]
+    elements = math.prod(local_shape(keys.shape, costs.optimized[sort].operands[0]))
+    return round(2 * elements * (max(keys.element_bytes, 4) + 4))
 
 
 def _as_scheduled(
@@ -188,10 +201,26 @@ def _in_order(
     peak_buffers = [PeakBuffer(value.local_bytes()) for value in resident]
     peak_buffers += [PeakBuffer(buffer.nbytes, buffer.is_copy) for buffer in at_peak]
     caches = sum(map(Value.local_bytes, {copy.cache for copy in copies if copy.cache}))
+    caches += sum(map(Value.local_bytes, _not_in_place(graph, signature, liveness, aliased)))
     counted = sum(buffer.nbytes for buffer in at_peak if buffer.is_copy)
     return MemoryEstimate(
         memory, peak_buffers, by_scope, host, Margin(cache_copies=max(caches - counted, 0))
     )
+
+
+def _not_in_place(
+    graph: OpGraph, signature: Signature, liveness: Liveness, aliased: set[Value]
+) -> Iterator[Value]:
+    """Yields each result that is a donated argument rearranged, as a sliding window's cache is.
+
+    Its kernel would overwrite elements that it has yet to read, so XLA copies one of the two.
+    """
+    positions = (slot.position for slot in signature.arguments if slot.is_donated)
+    donated = {graph.arguments[position] for position in positions if position is not None}
+    for result in aliased:
+        read = liveness.rearranged_into(result) & donated
+        if any(argument.nbytes == result.nbytes for argument in read):
+            yield result
 
 
 def _copy_buffers(copies: list[ArgumentCopy], liveness: Liveness) -> list[_SizedBuffer]:

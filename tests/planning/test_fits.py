@@ -100,13 +100,28 @@ def test_room_is_left_for_weights_that_are_baked_in(compiler):
         tz.autoshard(source, 1, "2MiB", compiler=compiler)
 
 
+UNCOUNTED = {
+    "the dense form of a ragged dot": (
+        jax.lax.ragged_dot,
+        (bf16(4096, 256), bf16(16, 256, 128), jax.ShapeDtypeStruct((16,), "int32")),
+    ),
+    "a copy of a cache": (
+        lambda window, new: jnp.concatenate([window[:, 1:], new], axis=1),
+        (bf16(8, 1024, 128), bf16(8, 1, 128)),
+    ),
+    "the scratch space of a sort": (lambda x: jax.lax.top_k(x, 64), (bf16(16, 65536),)),
+}
+
+
 @pytest.mark.cuda
-def test_room_is_left_for_the_dense_form_of_a_ragged_dot():
-    shapes = bf16(4096, 256), bf16(16, 256, 128), jax.ShapeDtypeStruct((16,), "int32")
-    source = tz.export(jax.lax.ragged_dot, *shapes, hardware="h100")
+@pytest.mark.filterwarnings("ignore:Some donated buffers")
+@pytest.mark.parametrize("cause", UNCOUNTED)
+def test_room_is_left_for_what_the_estimate_does_not_count(cause):
+    function, shapes = UNCOUNTED[cause]
+    source = tz.export(function, *shapes, hardware="h100", donate_argnums=0)
     peak = tz.explain(source, compiled=True, hardware="h100").memory.peak
-    with pytest.raises(tz.TenzrError, match="the dense form of a ragged dot"):
-        tz.autoshard(source, 1, peak - 1, "h100", compiler="none")
+    with pytest.raises(tz.TenzrError, match=cause):
+        tz.autoshard(source, 1, peak - 1, "h100", compiler="none", microbatches=1)
 
 
 @pytest.mark.parametrize(
