@@ -195,3 +195,18 @@ def test_a_tolerance_is_relative_to_the_change():
     (result,) = tz.check(source, other, tolerance=0.02).results
     assert result.problems == ("the numbers differ in what the step changes",)
     assert result.error == pytest.approx(0.03, rel=0.05) and result.tolerance == 0.02
+
+
+def test_the_gradient_of_a_single_number_shows():
+    def step(sign):
+        def update(temperature, x):
+            gradient = jax.grad(lambda t: jnp.square(x * t - 1).mean())(temperature)
+            return temperature - sign * 1e-3 * gradient
+
+        return update
+
+    inputs, rules = (jnp.ones((), "bfloat16"), HALVES[0]), plan({"x": ["data"]})
+    assert [verdicts(step(1), step(sign), *inputs, rules=rules) for sign in (1, -1)] == [
+        [True],
+        [False],
+    ]

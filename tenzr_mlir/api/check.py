@@ -19,7 +19,7 @@ from tenzr_mlir.runtime.differences import Verdict
 from tenzr_mlir.runtime.inputs import is_inexact, to_numpy
 from tenzr_mlir.runtime.replicas import compare_replicas
 from tenzr_mlir.runtime.runner import reading_results, runtime_mesh
-from tenzr_mlir.runtime.seeding import shrunk
+from tenzr_mlir.runtime.seeding import variations
 from tenzr_mlir.runtime.tensor_files import Stored, in_memory, open_tensors
 from tenzr_mlir.sharding import PartitionSpec
 from tenzr_mlir.sharding.coercion import is_integer
@@ -152,13 +152,9 @@ def check(
     if made_up and trial.nans:  # a model may need positive inputs in ways that its ops do not show
         trial = min(trial, run_source(all_positive=True), key=lambda attempt: attempt.nans)
     results = compare_with(trial)
-    if made_up and feed.domains.takes_norm and all(result.ok for result in results):
-        # Clipping gives the same step for any multiple of a large gradient, so try a small one.
-        small = list(trial.arguments)
-        for number in (argument.index for argument in made_up):
-            small[number] = shrunk(small[number], feed.domains.arguments[number])
-        if not (trial := original.run(small)).nans:
-            pairs = zip(results, compare_with(trial), strict=True)
+    for arrays in variations(trial.arguments, [a.index for a in made_up], feed.domains):
+        if all(result.ok for result in results) and not (varied := original.run(arrays)).nans:
+            pairs = zip(results, compare_with(varied), strict=True)
             results = [first if second.ok else second for first, second in pairs]
     return CheckReport(tuple(results), tuple(argument.path for argument in made_up))
 

@@ -55,7 +55,7 @@ class Subject:
     def run(self, arrays: Sequence[Any]) -> Trial:
         """Runs it on NumPy arrays. Each result keeps the sharding that the module gives it."""
         with located(self._name):
-            exported: Any = self._artifact.exported
+            exported: Any = self._artifact.runnable
             mesh = runtime_mesh(self._artifact.signature.mesh, exported.nr_devices)
             if mesh not in self._runners:
                 options = {**_ROUND_AS_WRITTEN, **self._artifact.compiler_options}

@@ -1,19 +1,21 @@
 """Makes up reproducible inputs that give finite results, reach every shard and show gradients."""
 
 import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import ml_dtypes
 import numpy as np
 
-from tenzr_mlir.model.domains import Domain
+from tenzr_mlir.model.domains import Domain, Domains
 from tenzr_mlir.runtime.inputs import is_inexact, is_key, stored_type
 
 _TRUE_SHARE = 0.75  # most booleans are masks, which should let most elements through
 _BIAS_SCALE = 0.25  # a larger bias would drown the activations that it is added to
 _SEGMENTS = 3  # an odd count puts their ends inside shards
 _SHRINK = 16
+_TINY = 2.0**-14  # the least normal f16
 
 
 def seeded(shape: tuple[int, ...], dtype: Any, domain: Domain, seed: int, number: int) -> Any:
@@ -44,7 +46,22 @@ def seeded(shape: tuple[int, ...], dtype: Any, domain: Domain, seed: int, number
     return values.astype(dtype)
 
 
-def shrunk(array: Any, domain: Domain) -> Any:
+def variations(
+    arrays: Sequence[Any], made_up: Sequence[int], domains: Domains
+) -> Iterator[list[Any]]:
+    """Yields other values for the arguments that were made up, where the first can hide a fault."""
+    # Clipping gives the same step for any multiple of a large gradient, so try a small one.
+    if made_up and domains.takes_norm:
+        small = {n: _shrunk(arrays[n], domains.arguments[n]) for n in made_up}
+        yield [small.get(number, array) for number, array in enumerate(arrays)]
+    # A state of one element has no zero among others, and may round its update away. It gets a tiny
+    # value and not zero, since a temperature may be a divisor.
+    states = (n for n in made_up if domains.arguments[n].is_state and is_inexact(arrays[n].dtype))
+    if tiny := {n: np.full_like(arrays[n], _TINY) for n in states if arrays[n].size == 1}:
+        yield [tiny.get(number, array) for number, array in enumerate(arrays)]
+
+
+def _shrunk(array: Any, domain: Domain) -> Any:
     """Returns seeded weights or data so much smaller that the gradient is small too."""
     is_data = is_inexact(array.dtype) and array.ndim and not domain.is_mask
     return (array / _SHRINK).astype(array.dtype) if is_data else array
