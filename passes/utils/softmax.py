@@ -40,7 +40,10 @@ class _Reach(NamedTuple):
 def only_shifts_softmax(site: Site) -> bool:
     """Tells whether the reduction's result serves only a softmax, log-softmax or logsumexp."""
     op, frame = site.node.op, site.frame
-    x, masks = _unmasked(frame, op.operands[0]), _CASTS | {_SELECT}
+    x = _unmasked(frame, op.operands[0])
+    # A mask after the exponential can hide a NaN from the sum, unless the maximum is masked too.
+    is_masked = op.operands[0] not in _reach(frame, [x], _CASTS).values
+    masks = _CASTS | {_SELECT} if is_masked else _CASTS
     maximum = _reach(frame, op.results, _ADJUSTMENTS)
     shifts = [
         user for user in _of_kind(maximum, _SUBTRACT) if _unmasked(frame, user.operands[0]) == x

@@ -90,7 +90,9 @@ def shard(
     files.add_model(output)
     rules, source = parsing.load_plan(plan, mesh), parsing.open_model(model)
     replaces = rules.existing == "replace"
-    files.check_in_place(output, source, lambda: "shardings" if replaces and source.mesh else None)
+    files.check_replaced_model(
+        output, source, lambda: "shardings" if replaces and source.mesh else None
+    )
     sharded = tz.shard(source, rules)
     outputs.write_model(sharded, output)
     assert sharded.resolution is not None
@@ -303,7 +305,7 @@ def convert(
     if to == "gspmd" and (mesh is not None or (output and output.suffix.lower() == ".jaxexport")):
         raise TenzrError("GSPMD has no mesh, and no place in a .jaxexport: write .mlir or .mlirbc.")
     program = parsing.load_model(model)
-    files.check_in_place(
+    files.check_replaced_model(
         output, program, lambda: "mesh" if to == "gspmd" and program.mesh else None
     )
     sizes = None if mesh is None else parsing.parse_sizes(mesh)

@@ -24,7 +24,7 @@ def lift_file(model: Path, output: Path, weights: Path, min_bytes: int, outputs:
     lifted, values = lift_constants(source, min_bytes)
     metadata = artifact_of(source).metadata
     drops_vjp = lifted is not source and metadata is not None and metadata.vjp_order > 0
-    outputs.check_in_place(output, source, lambda: "VJP" if drops_vjp else None)
+    outputs.check_replaced_model(output, source, lambda: "VJP" if drops_vjp else None)
     if has_contents(weights):
         _check_replaceable(weights, values, source, outputs)
     # Both are written before either is replaced. The weights go first, so that they are in one

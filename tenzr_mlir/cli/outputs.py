@@ -46,7 +46,7 @@ class Outputs:
             raise refusal(path, f"which is not {kind.noun}")
 
     def add_model(self, path: Path | None) -> None:
-        """Adds an output that may replace the model, so the caller must `check_in_place`."""
+        """Adds an output that may replace the model, so the caller must `check_replaced_model`."""
         from tenzr_mlir.api.program import MODEL_SUFFIXES
 
         if path is None:
@@ -69,16 +69,19 @@ class Outputs:
         if path is not None and self.must_keep(path) and not is_generated(path):
             raise refusal(path, "which tenzr did not write, or which was edited since")
 
-    def check_in_place(
+    def check_replaced_model(
         self, path: Path | None, source: Program, dropped: Callable[[], str | None]
     ) -> None:
-        """Refuses to replace the model with a file that holds less than `source` does.
+        """Refuses to replace a model with a file that holds less than it does.
 
-        `dropped` names what the command takes away, if anything. The format may take more.
+        `dropped` names what the command takes from `source`, if anything. The format may take more.
         """
-        if path is None or self._force or not is_same_file(path, self._model):
+        if path is None or not self.must_keep(path):
             return
-        if lost := _dropped_by_format(source, path.suffix.lower()) or dropped():
+        if not is_same_file(path, self._model):
+            if _has_other_weights(path, source):
+                raise refusal(path, "whose baked-in weights are not this model's")
+        elif lost := _dropped_by_format(source, path.suffix.lower()) or dropped():
             raise refusal(path, f"which is the model, and lose its {lost}")
 
     def must_keep(self, path: Path) -> bool:
@@ -90,6 +93,23 @@ def refusal(path: Path, reason: str) -> TenzrError:
     return TenzrError(
         f"This would overwrite {path}, {reason}. Choose another name, or pass --force."
     )
+
+
+def _has_other_weights(path: Path, source: Program) -> bool:
+    from tenzr_mlir.api.load import load
+    from tenzr_mlir.ir.ops import nested_ops
+    from tenzr_mlir.model.constants import LARGE, contents, weights
+
+    if path.stat().st_size < LARGE:
+        return False
+    try:
+        theirs = load(path).to_module()
+    except TenzrError as error:
+        raise refusal(path, "which cannot be read, and may hold weights") from error
+    if not (held := {contents(op) for op, _ in weights(nested_ops(theirs.operation), LARGE)}):
+        return False
+    ours = source.to_module(theirs.context)  # in one context, equal attributes are one object
+    return not held <= {contents(op) for op, _ in weights(nested_ops(ours.operation), LARGE)}
 
 
 def _dropped_by_format(source: Program, suffix: str) -> str | None:

@@ -172,8 +172,7 @@ def jit_functional(
             _flatten(outer, _TAG)
             with nnx.merge_context(_TAG, True) as context:
                 nodes = context.unflatten(graphdef, list(before))
-            inner = call.map(_replacer(nodes), _is_leaf)
-            result = function(*inner.args, **inner.kwargs)
+            result = _call_keeping_updates(function, call.map(_replacer(nodes), _is_leaf))
             returned = _nodes_in(result)
             graphdef_after, after = _flatten((nodes, returned), _TAG)
         roots = _node_paths(function, call)
@@ -190,6 +189,27 @@ def jit_functional(
     if (shardings := options.get("out_shardings")) is None:
         return jax.jit(call_on_copies, **options)
     return jax.jit(call_on_copies, **{**options, "out_shardings": Updated(shardings, None)})
+
+
+def _call_keeping_updates(function: Callable[..., Any], call: Call) -> Any:
+    """Calls a function, and refuses it if it trains a `State` in place and does not return that.
+
+    `jax.jit` would lose such a change, and `nnx.jit` would keep it.
+    """
+    nnx = _imported_nnx()
+    inputs = jax.tree.leaves(call.dynamic(), is_leaf=_is_leaf)
+    variables = jax.tree.leaves([x for x in inputs if isinstance(x, nnx.State)], is_leaf=_is_node)
+    params = [variable for variable in variables if isinstance(variable, nnx.Param)]
+    before = jax.tree.leaves(params)
+    result = function(*call.args, **call.kwargs)
+    returned = {getattr(leaf, "shape", ()) for leaf in jax.tree.leaves(result)}
+    for old, new in zip(before, jax.tree.leaves(params), strict=False):
+        if new is not old and getattr(new, "shape", ()) not in returned:
+            raise TenzrError(
+                "The function changes the parameters of an nnx.State and does not return them, so "
+                "the change would be lost. Return the new state, or pass the module itself."
+            )
+    return result
 
 
 def _find_sources(

@@ -19,6 +19,7 @@ from tenzr_mlir.support.errors import TenzrError, plural, quote, some, suggest, 
 
 # Older checkpoints store this table of rotary frequencies in each layer. Models compute it.
 _DERIVED = "inv_freq"
+_ADAPTERS = ("lora", "adapter")  # they lie beside the module whose result they add to
 
 
 def without_ignored(spare: Mapping[str, Stored], ignore: Sequence[str]) -> dict[str, Stored]:
@@ -55,13 +56,17 @@ def check_spare(
         path, root = as_path(key), as_path(spare[key].prefix).rstrip("/")
         if (parent := _module_of(path)) in holding:
             return holding[parent]
+        for module in filter(None, holding):
+            if path.startswith(f"{module}_") and _module_of(module) == parent:  # lm_head_scale
+                return holding[module]
+        is_adapter = any(word in path.lower() for word in _ADAPTERS)
         for module in _modules_around(path):
             if module == root:  # it holds everything, so that says nothing
                 break
             if found := keys.get(module) or holding.get(module):
                 return found
             is_layer = module.rpartition("/")[2].isdecimal() and not path.endswith(_DERIVED)
-            if module in enclosing and (is_layer or module == parent):
+            if module in enclosing and (is_layer or is_adapter or module == parent):
                 return enclosing[module]
         return next(iter(quantized), None)
 

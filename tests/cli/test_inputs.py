@@ -44,7 +44,9 @@ def run_on(command):
         "layers.0.attn.q.lora.a.weight",
         "layers.0.attn.k_scale",
         "layers.0.attn.q_norm.weight",
+        "layers.lora_A.default.weight",
         "norm.bias",
+        "norm_scale",
     ],
 )
 def test_a_spare_tensor_beside_a_used_one_is_refused_until_it_is_ignored(run_on, key):

@@ -177,3 +177,14 @@ def test_tenzr_opt_replaces_only_other_mlir():
         [],
     ):
         assert driver.run(parse_command_line(["in.mlir", "-o", "out", *flags]))
+
+
+def test_another_models_baked_in_weights_stay(command):
+    for name, seed in (("a", 0), ("b", 1)):
+        table = normal(16, 2**14, seed=seed)
+        tz.load(export(lambda x, table=table: x @ table, X)).save(f"{name}.mlirbc")
+    shard = "shard {}.mlirbc --plan p.toml -o out.mlirbc"
+    assert [command(shard.format("a")).status for _ in range(2)] == [0, 0]
+    before, refused = Path("out.mlirbc").read_bytes(), command(shard.format("b"))
+    assert refused.status == 2 and "baked-in weights" in refused.stderr
+    assert Path("out.mlirbc").read_bytes() == before

@@ -113,3 +113,12 @@ def leaks(x):
 def test_a_maximum_that_shows_through_a_softmax_is_guarded(function):
     x = odd_rows()[[1, 2, 13]]
     assert_same(tz.jit(function, COLUMNS)(x), jax.jit(function)(x), rtol=1e-5)
+
+
+def test_a_mask_after_the_exponential_does_not_hide_nan():
+    def masked(x):
+        weights = jnp.where(jnp.arange(8) % 2 == 0, jnp.exp(x - x.max(1, keepdims=True)), 0)
+        return weights / weights.sum(1, keepdims=True)
+
+    x = odd_rows()[:8]
+    assert_same(tz.jit(masked, COLUMNS)(x), jax.jit(masked)(x))

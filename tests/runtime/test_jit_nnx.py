@@ -161,3 +161,15 @@ def test_a_state_is_a_value():
 
     after = tz.jit(step, tz.Plan(MESH, {"x": ["d"]}))(state, X)
     assert (state["count"][...], after["count"][...]) == (0, 16)
+
+
+def test_a_state_that_is_trained_in_place_must_be_returned():
+    def decay(state, x):
+        nnx.update(state, jax.tree.map(lambda weight: weight / 2, state))
+        return x.sum()
+
+    state, plan = nnx.state(nnx.Linear(4, 3, rngs=nnx.Rngs(0))), tz.Plan(MESH, {"x": ["d"]})
+    with pytest.raises(tz.TenzrError, match="Return the new state"):
+        tz.jit(decay, plan)(state, X)
+    _, halved = tz.jit(lambda state, x: (decay(state, x), state), plan)(state, X)
+    assert_close(halved["kernel"][...], state["kernel"][...] / 2)
