@@ -66,7 +66,7 @@ def check_long_dimensions(
     for op in nested_ops(propagated.operation):
         inputs = {split for value in op.operands for split in _splits(value, sharding_of(value))}
         outputs = set(_results(op))
-        for size, dim in inputs | outputs:
+        for size, dim in sorted(inputs | outputs, key=lambda split: split[0]):
             if (shards := ways(mesh, dim)) == 1:
                 continue
             # Gathering needs no offsets, but slicing and moving shards do.
