@@ -13,6 +13,7 @@ from tenzr_mlir.passes.utils.guard_builder import (
     Guard,
     Unsplit,
 )
+from tenzr_mlir.passes.utils.rotations import is_only_rotated
 from tenzr_mlir.passes.utils.windows import Sliding, Window, sizes_of, slidings
 
 
@@ -110,8 +111,11 @@ def trimmed_within_shard(site: Site, devices: int) -> Iterator[Copied]:
     """Dropping the last few elements may leave each shard's shape as it is, as 8 to 7 does on two.
 
     XLA then uses one instruction for the operand and the result. It caches reshards by instruction,
-    so one of them is gathered with the shape of the other.
+    so one of them is gathered with the shape of the other. A rotation is spared: XLA takes it as
+    one op, which a guard would break into a gather of the whole tensor.
     """
+    if is_only_rotated(site.node.op.result):
+        return
     changed = [sliding for sliding in slidings(site.node.op) if sliding.window != Window()]
     if changed and all(_may_keep_shard_size(sliding, devices) for sliding in changed):
         yield Copied()

@@ -187,3 +187,9 @@ def test_a_scan_along_a_split_dimension_gathers_one_total_from_each_device():
         pytest.skip("This JAX writes a cumulative sum as a reduce_window.")
     (totals,) = tz.explain(program).collectives
     assert (totals.kind, totals.shape) == ("all-gather", (8, 4))
+
+
+def test_a_roll_sends_only_its_halo():
+    source = jax.export.export(jax.jit(lambda x: jnp.roll(x, 1, 0)))(jnp.ones((256, 8)))
+    sharded = tz.shard(source, tz.Plan({"a": 4}, {"x": ["a"]}, {"result": ["a"]}))
+    assert [tz.explain(sharded, compiled).wire_bytes for compiled in (False, True)] == [32, 32]

@@ -8,32 +8,21 @@ seem to move the whole tensor. The shift has other values in its first rows, but
 
 from tenzr_mlir.ir.bindings import SsaValue, ir
 from tenzr_mlir.ir.builders import add_integer
-from tenzr_mlir.ir.ops import attribute, attribute_value, nested_ops
+from tenzr_mlir.ir.ops import attribute_value, nested_ops
 from tenzr_mlir.kernels.kernel import shape_of
 from tenzr_mlir.model.shardings import SHARDING
-from tenzr_mlir.opgraph.op_rules import PAD, SLICE, THIN_HALO
+from tenzr_mlir.opgraph.op_rules import PAD, THIN_HALO
+from tenzr_mlir.passes.utils.rotations import rotated
 
 
 def shift_rotations(module: ir.Operation) -> None:
     for op in [each for each in nested_ops(module) if each.name == "stablehlo.concatenate"]:
         if len(op.operands) == 2 and SHARDING not in op.attributes:
             dim = attribute_value(op, "dimension")
-            if (source := _rotated(op, dim)) is not None:
+            if (source := rotated(op)) is not None:
                 right, left = (shape_of(each)[dim] for each in op.operands)
                 if min(right, left) * THIN_HALO <= right + left:
                     _replace(op, source, dim, right if right <= left else -left)
-
-
-def _rotated(concatenate: ir.Operation, dim: int) -> SsaValue | None:
-    """Returns the tensor whose tail and then head are the operands, if there is one."""
-    parts = [each.owner.operation for each in concatenate.operands if isinstance(each, ir.OpResult)]
-    if [each.name for each in parts] != [SLICE, SLICE]:
-        return None
-    tail, head = parts
-    source, cut = tail.operands[0], shape_of(head.result)[dim]
-    starts = [attribute(each, "start_indices")[dim] for each in (tail, head)]
-    is_whole = head.operands[0] == source and source.type == concatenate.result.type
-    return source if is_whole and starts == [cut, 0] else None
 
 
 def _replace(op: ir.Operation, source: SsaValue, dim: int, shift: int) -> None:

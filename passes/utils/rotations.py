@@ -1,0 +1,28 @@
+"""Recognising `concatenate(x[15:16], x[0:15])`, which is how `jnp.roll` writes a rotation.
+
+XLA's partitioner matches that pattern in `FindRotateRightPattern`, and then only exchanges halos.
+"""
+
+from tenzr_mlir.ir.bindings import SsaValue, ir
+from tenzr_mlir.ir.ops import attribute, attribute_value
+from tenzr_mlir.kernels.kernel import shape_of
+
+
+def rotated(concatenate: ir.Operation) -> SsaValue | None:
+    """Returns the tensor whose tail and then head are the operands, if there is one."""
+    dim = attribute_value(concatenate, "dimension")
+    parts = [each.owner.operation for each in concatenate.operands if isinstance(each, ir.OpResult)]
+    if [each.name for each in parts] != ["stablehlo.slice"] * 2:
+        return None
+    tail, head = parts
+    source, cut = tail.operands[0], shape_of(head.result)[dim]
+    starts = [attribute(each, "start_indices")[dim] for each in (tail, head)]
+    is_whole = head.operands[0] == source and source.type == concatenate.result.type
+    return source if is_whole and starts == [cut, 0] else None
+
+
+def is_only_rotated(value: SsaValue) -> bool:
+    """Returns whether the value has uses, and each of them is a part of a rotation."""
+    users = [use.owner.operation for use in value.uses]
+    is_joined = bool(users) and all(user.name == "stablehlo.concatenate" for user in users)
+    return is_joined and all(rotated(user) is not None for user in users)
