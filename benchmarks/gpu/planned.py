@@ -53,13 +53,13 @@ def seconds_of(program, sizes, options):
     return replay.seconds(compiled, math.prod(sizes.values())) if fits else math.inf
 
 
-def best_recipe(model, devices, arguments_only):
+def best_recipe(model, devices, arguments_only, options):
     """Returns the seconds and the name of the fastest recipe that fits."""
     recipes = {
         name: (replace(each, constrained=not arguments_only).export(), dict(each.mesh.shape))
         for name, each in model.recipes(devices)
     }
-    return min((seconds_of(*recipe, stock.OPTIONS), name) for name, recipe in recipes.items())
+    return min((seconds_of(*recipe, options), name) for name, recipe in recipes.items())
 
 
 def lines_of(plan):
@@ -69,10 +69,10 @@ def lines_of(plan):
 
 
 def compare(name, model, devices, arguments_only):
-    best, recipe = best_recipe(model, devices, arguments_only)
     source, start = model.export(), time.perf_counter()
     plan = tz.autoshard(source, devices, hardware="h100", arguments_only=arguments_only)
     planning = time.perf_counter() - start
+    best, recipe = best_recipe(model, devices, arguments_only, plan.compiler_options)
     sharded = tz.shard(source, plan), dict(zip(plan.mesh.axis_names, plan.mesh.shape, strict=True))
     seconds = seconds_of(*sharded, plan.compiler_options)
     if seconds == math.inf:

@@ -27,7 +27,7 @@ gpu_device_info {
 }"""
 GPUS_PER_NODE = 8
 OPTIONS = {"xla_gpu_enable_latency_hiding_scheduler": True, "xla_gpu_enable_triton_gemm": False}
-"""What recipes are compiled with, as the planner's plans are."""
+"""What `auto` writes into the plan of a training step."""
 _TARGET = "call_target_name"
 
 
