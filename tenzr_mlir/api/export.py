@@ -69,6 +69,8 @@ def export(
 
 def _with_nnx_state(function: Any, shapes: tuple[Any, ...], options: dict[str, Any]) -> Any:
     """Jits a function of NNX objects as `tz.jit` does, so that its updates are results."""
+    if nnx_state.imported_nnx() is None:  # there are none to look for, which takes a trace
+        return None
     static = signature_finder(function, options).trace(*shapes).out_info.static
     with nnx_state.tracked(Call(shapes, {}, static)) as objects:
         if objects is None or not objects.nodes:

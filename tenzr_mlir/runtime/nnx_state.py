@@ -32,7 +32,7 @@ STATE = "result_state"
 _TAG = "tenzr"  # names the update contexts of this file
 
 
-def _imported_nnx() -> Any:
+def imported_nnx() -> Any:
     """Returns `flax.nnx`, or None if nobody has imported it, and so nobody has its objects."""
     return sys.modules.get("flax.nnx")
 
@@ -104,7 +104,7 @@ class Objects:
         returned = jax.tree.leaves(_nodes_in(result)) if changes.returns_objects else ()
         arrays = [*jax.tree.leaves(self._values), *returned, *state.values()]
         values = changes.treedef.unflatten([arrays[number] for number in changes.sources])
-        with _imported_nnx().merge_context(_TAG, False) as context:
+        with imported_nnx().merge_context(_TAG, False) as context:
             _, nodes = context.unflatten(changes.graphdef, values)
         return jax.tree.map(_replacer(nodes), result, is_leaf=_is_leaf) if nodes else result
 
@@ -112,7 +112,7 @@ class Objects:
 @contextmanager
 def tracked(call: Call) -> Iterator[Objects | None]:
     """Yields the call's objects, which can be updated inside the block. None without NNX."""
-    if (nnx := _imported_nnx()) is None:
+    if (nnx := imported_nnx()) is None:
         yield None
         return
     with nnx.update_context(_TAG) as context:
@@ -157,7 +157,7 @@ def jit_functional(
         static: The static arguments.
         objects: Those of one call. The result serves all calls with the same graph definition.
     """
-    nnx, graphdef, paths = _imported_nnx(), objects.graphdef, _flat_state(objects.nodes).paths
+    nnx, graphdef, paths = imported_nnx(), objects.graphdef, _flat_state(objects.nodes).paths
 
     @wraps(function, updated=())
     def call_on_copies(*args: Any, **kwargs: Any) -> Updated:
@@ -196,7 +196,7 @@ def _call_keeping_updates(function: Callable[..., Any], call: Call) -> Any:
 
     `jax.jit` would lose such a change, and `nnx.jit` would keep it.
     """
-    nnx = _imported_nnx()
+    nnx = imported_nnx()
     inputs = jax.tree.leaves(call.dynamic(), is_leaf=_is_leaf)
     variables = jax.tree.leaves([x for x in inputs if isinstance(x, nnx.State)], is_leaf=_is_node)
     params = [variable for variable in variables if isinstance(variable, nnx.Param)]
@@ -244,13 +244,13 @@ def _find_sources(
 
 
 def _is_node(value: Any) -> bool:
-    nnx = _imported_nnx()
+    nnx = imported_nnx()
     return isinstance(value, nnx.Variable | nnx.Pytree)
 
 
 def _is_leaf(value: Any) -> bool:
     """A `State` is NNX's form for functional code, so its Variables are values, and not objects."""
-    return _is_node(value) or isinstance(value, _imported_nnx().State)
+    return _is_node(value) or isinstance(value, imported_nnx().State)
 
 
 def _nodes_in(tree: Any) -> list[Any]:
@@ -266,14 +266,14 @@ def _replacer(nodes: Sequence[Any]) -> Callable[[Any], Any]:
 
 def _flatten(graph: Any, tag: str | None = None) -> tuple[Any, list[Any]]:
     """Returns the graph's definition, and the value of each of its Variables and arrays."""
-    with _imported_nnx().split_context(tag) as context:
+    with imported_nnx().split_context(tag) as context:
         graphdef, values = context.flatten(graph, with_paths=False)
     return graphdef, values
 
 
 def _flat_state(graph: Any) -> Any:
     """Returns the graph's Variables and arrays with their paths, in the order of `_flatten`."""
-    with _imported_nnx().split_context() as context:
+    with imported_nnx().split_context() as context:
         return context.flatten(graph)[1]
 
 
