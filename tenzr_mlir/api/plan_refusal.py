@@ -11,13 +11,13 @@ from tenzr_mlir.analysis.memory_advice import (
     ways_to_fit,
 )
 from tenzr_mlir.analysis.schema import Explanation
-from tenzr_mlir.api.plan_summary import describe_host_state
-from tenzr_mlir.api.planning import Planning
+from tenzr_mlir.api.planning import Outcome, Planning
 from tenzr_mlir.api.shard import apply_to_copy
 from tenzr_mlir.model.tensors import DEVICE
 from tenzr_mlir.model.types import describe_bytes
 from tenzr_mlir.plan.plan import without_rewrites
-from tenzr_mlir.planner.scoreboard import Candidate, memory_needed
+from tenzr_mlir.planner.scoreboard import memory_needed
+from tenzr_mlir.sharding import Mesh
 from tenzr_mlir.structure.structure import Structure
 from tenzr_mlir.support.errors import TenzrError, plural
 
@@ -26,13 +26,10 @@ _MOST_TRIES = 10  # powers of two, from the fewest devices that hold the argumen
 _BAKED_IN = "More devices alone do not help: each holds all the weights that are baked in."
 
 
-def refusal(
-    stages: Sequence[Planning], planning: Planning, smallest: Candidate, is_restricted: bool
-) -> TenzrError:
-    """Returns the error for a limit that even the smallest plan found exceeds.
-
-    `planning` is the one of the `stages` of offloading that found that plan.
-    """
+def refusal(outcome: Outcome) -> TenzrError:
+    """Returns the error for a limit that even the smallest plan found exceeds."""
+    (stages, devices, degrees), planning, _, smallest = outcome
+    is_restricted = bool(degrees) or isinstance(devices, Mesh)
     limit, scorer = planning.limit, planning.scorer
     assert limit is not None and smallest.verdict is not None
     footprint = smallest.verdict.footprint
@@ -54,7 +51,7 @@ def refusal(
         f"No plan was found within the memory limit of {describe_bytes(limit)} ({limit:,} "
         f"bytes). The least that one needs is {describe_bytes(peak)} "
         f"({peak:,} bytes), as counted by {scorer.method}.",
-        f"With that plan ({smallest.name}{_on_host(planning)}), each device holds:",
+        f"With that plan ({planning.describe(smallest.name)}), each device holds:",
         *(f"  {line}" for line in memory_contents(report, temporaries_by_role(structure, at_peak))),
         *([f"  and {margin.describe()}"] if margin.nbytes else []),
         "What would help:",
@@ -85,7 +82,7 @@ def _more_devices(stages: Sequence[Planning], is_restricted: bool) -> str:
             if devices < planning.least_devices:
                 continue
             if found := planning.search(devices, {}, lambda _: None).best(stops_at_first_fit=True):
-                return found.description + _on_host(planning)
+                return planning.describe(found.description)
         return None
 
     # A search takes seconds. Powers of two suit the most models, so those narrow it down first.
@@ -99,10 +96,6 @@ def _more_devices(stages: Sequence[Planning], is_restricted: bool) -> str:
     if fewest == count:
         return f"Let the planner choose the degrees and the axes: {how}."
     return f"{MORE_DEVICES}. The fewest that would do are {fewest:,}: {how}."
-
-
-def _on_host(planning: Planning) -> str:
-    return f", {describe_host_state(planning)} in host memory" if planning.on_host else ""
 
 
 def _fewer_pins(planning: Planning, report: Explanation, excess: int) -> Iterator[str]:

@@ -1,8 +1,9 @@
 """What `autoshard` says of its answer: the table of the plans that it weighed, and the comment."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from tenzr_mlir.api.planning import Planning
+from tenzr_mlir.api.plan_pins import Pins
+from tenzr_mlir.api.planning import Outcome
 from tenzr_mlir.factors.sharding_rule import RULE_ATTRIBUTE
 from tenzr_mlir.graph.graph import ASSUMED_TRIP_COUNT, Op
 from tenzr_mlir.ir.op_kinds import CUSTOM_CALL
@@ -11,14 +12,11 @@ from tenzr_mlir.model.types import describe_bytes
 from tenzr_mlir.passes.read_structure import StepGraph
 from tenzr_mlir.plan.labels import STRATEGY
 from tenzr_mlir.plan.plan import Plan, revised, without_rewrites
-from tenzr_mlir.plan.synthesize import Wanted
-from tenzr_mlir.plan.synthesize.path_rules import path_rules
 from tenzr_mlir.planner.options import Option
 from tenzr_mlir.planner.scoreboard import REVIEWABLE_LINES, Candidate, Scoreboard, lines_of
 from tenzr_mlir.planner.search import Search
 from tenzr_mlir.report.text_width import aligned
 from tenzr_mlir.report.words import describe_hardware, describe_seconds
-from tenzr_mlir.sharding import PartitionSpec
 from tenzr_mlir.sharding.mesh import describe_mesh
 from tenzr_mlir.sharding.spec import named_axes
 from tenzr_mlir.sharding.sub_axes import axis_name
@@ -89,9 +87,18 @@ def _memory_verdict(board: Scoreboard, peak: float, with_margin: float) -> str:
     return "too near the memory limit" if board.is_over(with_margin) else ""
 
 
-def comment_lines(planning: Planning, board: Scoreboard, chosen: Candidate) -> Iterator[str]:
-    """Yields the lines of the chosen plan's comment."""
-    start = planning.start
+def finished_plan(outcome: Outcome, pins: Pins, notes: Iterable[str]) -> Plan:
+    """Returns the chosen plan with its comment, which ends in the `notes`."""
+    plan = outcome.chosen.plan
+    lines = *_comment_lines(outcome), *pins.describe_rewrites(plan), *_describe_offloading(outcome)
+    plan = revised(outcome.planning.scorer.completed(plan), comment="\n".join([*lines, *notes]))
+    # Through text, it is just what its file would give, and errors no longer name the pinned file.
+    return Plan.loads(plan.dumps())
+
+
+def _comment_lines(outcome: Outcome) -> Iterator[str]:
+    _, planning, search, chosen = outcome
+    start, board = planning.start, search.board
     if start.comment and not start.comment.startswith(STRATEGY):  # an earlier one would be stale
         yield start.comment
     yield _describe_strategy(chosen, start)
@@ -120,20 +127,14 @@ def comment_lines(planning: Planning, board: Scoreboard, chosen: Candidate) -> I
         yield idle
 
 
-def describe_host_state(planning: Planning) -> str:
-    """Names the arguments that are offloaded, such as "{m,v}/**"."""
-    wanted = dict.fromkeys(planning.on_host, Wanted((PartitionSpec(),)))
-    return some(path_rules(planning.scorer.signature.arguments, wanted))
-
-
-def describe_offloading(
-    planning: Planning, chosen: Candidate, is_last_resort: bool
-) -> Iterator[str]:
+def _describe_offloading(outcome: Outcome) -> Iterator[str]:
+    problem, planning, _, chosen = outcome
     if not planning.on_host:
         return
+    is_last_resort = planning is not problem.stages[0]
     lead = "No plan fits without offloading, so it" if is_last_resort else "It"
     nbytes = describe_bytes(chosen.estimated.footprint.host.peak)
-    yield f"{lead} keeps {describe_host_state(planning)} in host memory: {nbytes} for each device."
+    yield f"{lead} keeps {planning.host_state} in host memory: {nbytes} for each device."
     if rate := planning.scorer.hardware.host_bandwidth:
         seconds = chosen.estimated.host_seconds
         yield (

@@ -1,8 +1,9 @@
-"""One call of `autoshard`: what it has read of the model, and a search on some devices."""
+"""The search for a plan on one machine, from what was read of the model to its outcome."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import NamedTuple
 
 from tenzr_mlir.api.artifact import Artifact
 from tenzr_mlir.api.plan_scorer import PlanScorer
@@ -14,14 +15,16 @@ from tenzr_mlir.passes.read_structure import StepGraph
 from tenzr_mlir.plan.labels import SEARCHED
 from tenzr_mlir.plan.match.signature_rules import Placer
 from tenzr_mlir.plan.plan import Plan, revised, without_rewrites
+from tenzr_mlir.plan.synthesize import Wanted
+from tenzr_mlir.plan.synthesize.path_rules import path_rules
 from tenzr_mlir.planner.named import NamedStrategies
 from tenzr_mlir.planner.offloading import offloading_stages
 from tenzr_mlir.planner.options import Deferred, Option, RewriteOptions
-from tenzr_mlir.planner.scoreboard import REVIEWABLE_LINES, Scoreboard, lines_of
+from tenzr_mlir.planner.scoreboard import REVIEWABLE_LINES, Candidate, Scoreboard, lines_of
 from tenzr_mlir.planner.search import Search
 from tenzr_mlir.planner.strategy import PinnedDegrees
-from tenzr_mlir.sharding import Mesh
-from tenzr_mlir.support.errors import located
+from tenzr_mlir.sharding import Mesh, PartitionSpec
+from tenzr_mlir.support.errors import located, some
 
 # An estimate takes about as long as the step has ops, so the budgets shrink with them. A scanned
 # transformer has 1,000 to 3,000 ops, and 32 unrolled layers have 16,000.
@@ -69,12 +72,26 @@ class Planning:
         return {number for number, kind in self.scorer.memory_kinds[0].items() if kind == HOST}
 
     @property
-    def least_devices(self) -> float:
-        """How many it takes to hold just the arguments within the limit."""
+    def host_state(self) -> str:
+        """Names the arguments that are offloaded, such as "{m,v}/**"."""
+        wanted = dict.fromkeys(self.on_host, Wanted((PartitionSpec(),)))
+        return some(path_rules(self.scorer.signature.arguments, wanted))
+
+    @property
+    def argument_bytes(self) -> int:
+        """What all the devices together must hold of the arguments."""
         slots, on_host = self.step.structure.slots, self.on_host
         stored = (value for value in self.step.graph.arguments if not value.is_on_host)
-        nbytes = sum(value.nbytes for value in stored if slots[value].number not in on_host)
-        return 0 if self.limit is None else nbytes / (self.limit or 1)
+        return sum(value.nbytes for value in stored if slots[value].number not in on_host)
+
+    @property
+    def least_devices(self) -> float:
+        """How many it takes to hold just the arguments within the limit."""
+        return 0 if self.limit is None else self.argument_bytes / (self.limit or 1)
+
+    def describe(self, name: str) -> str:
+        """Adds to a plan's name what it keeps in host memory."""
+        return f"{name}, {self.host_state} in host memory" if self.on_host else name
 
     def with_offloading(self) -> list["Planning"]:
         """Returns the same with more and more of the optimizer's state in host memory."""
@@ -141,3 +158,42 @@ class Planning:
         spec = placed[structure.slots[argument].number].spec
         sharding = from_spec(plan.mesh, spec) if spec else ()
         return num_shards(sharding[position]) if position < len(sharding) else 1
+
+
+class Problem(NamedTuple):
+    """What to search on one machine. Each of the `stages` has more in host memory than the last."""
+
+    stages: list[Planning]
+    devices: Mesh | int
+    degrees: PinnedDegrees
+
+    def solve(self, say: Callable[[str], None]) -> "Outcome":
+        """Searches one stage after another, until a plan fits."""
+        first, last = self.stages[0], self.stages[-1]
+        missed = []
+        for planning in self.stages:
+            if planning.least_devices > planning.start.mesh.size and planning is not last:
+                continue
+            if planning is not first:
+                say(f"Nothing fits so far. Trying {planning.host_state} in host memory.")
+            search = planning.search(self.devices, self.degrees, say)
+            is_partial = planning is not first and planning is not last
+            if (not is_partial or search.is_promising()) and (chosen := search.best()):
+                return Outcome(self, planning, search, chosen)
+            missed += [] if is_partial else [(planning, search)]
+        # Offloading has buffers of its own, so it does not always give the least memory.
+        smallest = [Outcome(self, stage, search, search.smallest()) for stage, search in missed]
+        return min(smallest, key=lambda outcome: outcome.search.board.peak(outcome.chosen))
+
+
+class Outcome(NamedTuple):
+    """The best plan, and the search that found it. If none fits, it is the one of least memory."""
+
+    problem: Problem
+    planning: Planning
+    search: Search
+    chosen: Candidate
+
+    @property
+    def fits(self) -> bool:
+        return self.search.board.may_fit(self.chosen)
