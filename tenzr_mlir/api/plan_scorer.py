@@ -88,7 +88,7 @@ class PlanScorer:
         time = step_time(Machine(self.hardware, plan.mesh), estimated.costs)
         in_loops = any(counted.op and counted.op.loop for counted in estimated.costs.collectives)
         # A score is kept, and must not keep the graph alive.
-        footprint = estimated.footprint._replace(by_value=Counter())
+        footprint = estimated.footprint._replace(by_value=Counter(), by_owner=Counter())
         return Score(time.total, footprint, in_loops, time.host_transfers or 0)
 
     def explain(

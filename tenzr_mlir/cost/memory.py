@@ -50,6 +50,8 @@ class MemoryEstimate(NamedTuple):
     host: Memory
     """The device's share of its host's memory, which is no part of `memory`."""
     margin: Margin
+    by_owner: Counter[tuple[Op, Value | None]]
+    """The same as `by_value`, apart for each op that a buffer is made by, or made for."""
 
 
 class _Temporary(NamedTuple):
@@ -123,7 +125,9 @@ def _in_order(
     host, _ = _peak_in(graph, liveness, temporaries, aliased, on_host=True)
     by_scope: Counter[str] = Counter()
     by_value: Counter[Value | None] = Counter()
+    by_owner: Counter[tuple[Op, Value | None]] = Counter()
     for buffer in at_peak:
+        by_owner[buffer.owner, buffer.value] += buffer.nbytes
         by_value[buffer.value] += buffer.nbytes
         by_scope[buffer.owner.scope] += buffer.nbytes
 
@@ -131,7 +135,7 @@ def _in_order(
     caches += rearranged
     copies_at_peak = sum(buffer.nbytes for buffer in at_peak if buffer.is_copy)
     margin = Margin(cache_copies=max(_local_bytes(caches) - copies_at_peak, 0))
-    return MemoryEstimate(memory, by_value, by_scope, host, margin)
+    return MemoryEstimate(memory, by_value, by_scope, host, margin, by_owner)
 
 
 def _sized_buffers(

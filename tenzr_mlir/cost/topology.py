@@ -16,10 +16,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tenzr_mlir.cost.chips import NETWORK_LATENCY, TORUS_EFFICIENCY, Chip, NodeLinks, Torus
-from tenzr_mlir.factors.axes import prime_factors
+from tenzr_mlir.factors.axes import prime_axes, prime_factors
 from tenzr_mlir.sharding import Mesh, SubAxis
 from tenzr_mlir.sharding.mesh import custom_order
-from tenzr_mlir.spmd.collective import ALL_TO_ALL, PERMUTE
+from tenzr_mlir.spmd.collective import ALL_TO_ALL, PERMUTE, CollectiveOp
 
 
 class Path(NamedTuple):
@@ -40,10 +40,25 @@ def path_of(chip: Chip, mesh: Mesh, kind: str, axes: frozenset[SubAxis], group_s
 
 
 @lru_cache(maxsize=256)
+def _members_by_node(
+    mesh: Mesh, node_size: int, axes: frozenset[SubAxis], group_size: int | None
+) -> list[Counter[int]]:
+    groups = _groups(node_size, mesh, axes)
+    return [Counter(device // node_size for device in ids[:group_size]) for ids in groups]
+
+
+def network_share(chip: Chip, mesh: Mesh, collective: CollectiveOp) -> float:
+    """Returns the share of a device's wire bytes that leave its node, in the worst group."""
+    axes = collective.sub_axes or frozenset(prime_axes(mesh, collective.axes))
+    size = None if collective.kind == PERMUTE else collective.group_size
+    groups = _members_by_node(mesh, chip.node_size, axes, size)
+    return max(_network_share(chip, collective.kind, members) for members in groups)
+
+
+@lru_cache(maxsize=256)
 def members_in_node(mesh: Mesh, node_size: int, axes: frozenset[SubAxis]) -> int | None:
     """Returns the fewest devices that a group has in a node, or None if no group spans nodes."""
-    groups = _groups(node_size, mesh, axes)
-    by_node = (Counter(device // node_size for device in group) for group in groups)
+    by_node = _members_by_node(mesh, node_size, axes, None)
     return min((min(members.values()) for members in by_node if len(members) > 1), default=None)
 
 
@@ -61,16 +76,22 @@ def _path_of_group(chip: Chip, mesh: Mesh, kind: str, group: Sequence[int]) -> P
         inside = _in_slice(chip.links, min(mesh.size, chip.node_size), local, kind)
     if nodes == 1:
         return inside
-    nic, leaving = chip.network_bandwidth * chip.efficiency.network, 1 - 1 / nodes
-    if kind == PERMUTE:
-        between = nic
-    elif kind != ALL_TO_ALL and isinstance(chip.links, NodeLinks):
-        # NCCL runs rings through all the members, so all wire bytes cross each node's boundary.
-        between = nic * min(members.values())
-    else:  # an all-to-all sends each piece itself, and a slice one copy for all its devices
-        nics = 1 if kind == ALL_TO_ALL else min(members.values())
-        between = nic * nics * (1 - 1 / len(group)) / leaving
+    between = chip.network_bandwidth * chip.efficiency.network / _network_share(chip, kind, members)
     return Path(min(inside.rate, between), inside.latency + NETWORK_LATENCY * math.log2(nodes))
+
+
+def _network_share(chip: Chip, kind: str, members: Counter[int]) -> float:
+    """`members` has how many devices the group has in each node."""
+    if len(members) == 1:
+        return 0
+    if kind == PERMUTE:
+        return 1
+    if kind != ALL_TO_ALL and isinstance(chip.links, NodeLinks):
+        # NCCL runs rings through all the members, so all wire bytes cross each node's boundary.
+        return 1 / min(members.values())
+    # An all-to-all sends each piece itself, and a slice one copy for all its devices.
+    nics = 1 if kind == ALL_TO_ALL else min(members.values())
+    return (1 - 1 / len(members)) / (1 - 1 / members.total()) / nics
 
 
 @cache

@@ -87,6 +87,11 @@ def render(
     return re.sub(r"[^\n -~]", _escaped, "\n".join(sections))
 
 
+def excerpt(header: str, table: Mapping[str, Any]) -> str:
+    """Formats some keys of one table under its header, as a plan file has them."""
+    return re.sub(r"[^\n -~]", _escaped, f"{header}\n{_lines(table)}".rstrip())
+
+
 def _escaped(found: re.Match[str]) -> str:
     if unicodedata.category(found[0]) not in _INVISIBLE:
         return found[0]
