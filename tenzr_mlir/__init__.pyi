@@ -12,6 +12,7 @@ from .analysis.schema import RematAccount as RematAccount
 from .analysis.schema import Residual as Residual
 from .analysis.schema import ScopeMemory as ScopeMemory
 from .analysis.schema import ScopeTime as ScopeTime
+from .analysis.schema import TemporaryMemory as TemporaryMemory
 from .analysis.schema import ValueLayout as ValueLayout
 from .api.autoshard import autoshard as autoshard
 from .api.check import CheckReport as CheckReport

@@ -6,11 +6,14 @@ from typing import NamedTuple
 
 from tenzr_mlir.analysis import tables
 from tenzr_mlir.analysis.budget import replicated_share, weights_among
+from tenzr_mlir.analysis.excerpts import with_excerpts
 from tenzr_mlir.analysis.findings import Evidence, find_problems
 from tenzr_mlir.analysis.hlo_provenance import trace_collectives
 from tenzr_mlir.analysis.provenance import Provenance
 from tenzr_mlir.analysis.remat_account import remat_accounts
 from tenzr_mlir.analysis.schema import Explanation, HostMemory, RematAccount, ScopeMemory
+from tenzr_mlir.analysis.temporaries import temporaries_by_layer
+from tenzr_mlir.analysis.throughput import per_second, step_size
 from tenzr_mlir.cost.compiler_model import CompilerModel
 from tenzr_mlir.cost.estimate import Estimate, estimate
 from tenzr_mlir.cost.machine import Machine
@@ -93,6 +96,8 @@ def build_explanation(
     on_host = HostMemory(
         **vars(host), transfer_bytes=costs.host_bytes, transfer_seconds=time.host_transfers
     )
+    size = step_size(structure, provenance.plan)
+    network_bytes = sum(row.network_bytes or 0 for row in rows)
     explanation = Explanation(
         mode="compiled" if compiled else "estimate",
         name=name,
@@ -123,6 +128,10 @@ def build_explanation(
         compiler_options=describe_options(prepared.compiler_options),
         counts_memory_time=machine.counts_memory_time,
         remat=_remat_accounts(structure, estimated.costs, machine, None if compiled else time),
+        memory_by_layer=temporaries_by_layer(structure, footprint.by_owner),
+        network_bytes=network_bytes if machine.hardware.node_size else None,
+        examples_per_second=per_second(size.examples, time.total),
+        tokens_per_second=per_second(size.tokens, time.total),
     )
     sites, rematerialized = prepared.sites.values(), compiled.rematerialized if compiled else 0
     margin = (compiled or footprint).margin
@@ -138,7 +147,7 @@ def build_explanation(
         margin,
         footprint.by_value,
     )
-    return replace(explanation, findings=find_problems(evidence))
+    return replace(explanation, findings=with_excerpts(find_problems(evidence), provenance.plan))
 
 
 def _remat_accounts(

@@ -25,7 +25,7 @@ def to_record(report: Explanation) -> dict[str, Any]:
         record["mesh"]["axis_names"] = list(report.mesh.axis_names)
     # An optional key is left out while it says nothing, so a stored report is saved as it was.
     _drop_defaults(record, report)
-    for name in ("arguments", "results", "findings"):
+    for name in ("arguments", "results", "findings", "collectives"):
         for row, item in zip(record[name], getattr(report, name), strict=True):
             _drop_defaults(row, item)
     return record

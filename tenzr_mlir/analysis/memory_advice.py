@@ -47,23 +47,6 @@ def memory_contents(report: Explanation, by_role: Counter[str]) -> Iterator[str]
             yield f"{describe_bytes(size)} of {name}" + (f" ({named})" if named else "")
 
 
-def temporaries_by_role(structure: Structure, at_peak: Mapping[Value | None, int]) -> Counter[str]:
-    """Returns what the estimate's temporaries are at the peak, such as gradients of weights."""
-
-    def role_of(value: Value) -> str:
-        has_tokens = not structure.tokens.isdisjoint(structure.dimensions.all_in(value))
-        if value in structure.backward and value not in structure.weight_views:
-            return "gradients of activations" if has_tokens else "gradients of weights"
-        if has_tokens:
-            return "activations"
-        return "copies of weights" if value in structure.weight_views else "other values"
-
-    by_role = Counter[str]()
-    for value, nbytes in at_peak.items():
-        by_role[role_of(value) if value else "other values"] += nbytes
-    return by_role
-
-
 def time_for_memory(
     report: Explanation, structure: Structure, at_peak: Mapping[Value | None, int], limit: int
 ) -> dict[str, str]:

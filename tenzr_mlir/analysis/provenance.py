@@ -55,7 +55,7 @@ class Provenance:
     ) -> None:
         """Without a `resolution`, the plan that the module records is matched again."""
         text = attribute_value(prepared.module.operation, PLAN_RECORD)
-        plan = Plan.loads(text) if isinstance(text, str) else None
+        self.plan = plan = Plan.loads(text) if isinstance(text, str) else None
         self.arguments, self.results = _signature_origins(prepared.signature, plan, resolution)
         self.has_table = plan is not None and plan.activations is not None
         self.is_searched = plan is not None and f"{STRATEGY}{SEARCHED}" in (plan.comment or "")

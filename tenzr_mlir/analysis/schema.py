@@ -27,6 +27,8 @@ class Collective:
         scope, op, phase, source: Of that op. A phase is "forward" or "backward", and a source is
             file:line, or "" if the module does not say.
         rules: The plan's rules that caused it, such as `[args] "**/up"`.
+        network_bytes: Those of the wire bytes that leave the node, or the TPU slice. It is None if
+            the hardware has no nodes.
     """
 
     kind: str
@@ -44,6 +46,7 @@ class Collective:
     phase: str
     source: str
     rules: tuple[str, ...]
+    network_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -100,6 +103,24 @@ class ScopeMemory:
     """One device's temporaries from one scope at the estimate's peak, even in a compiled report."""
 
     scope: str
+    bytes: int
+
+
+@dataclass(frozen=True)
+class TemporaryMemory:
+    """One device's temporaries of one scope, layer and role, at the estimate's peak.
+
+    Attributes:
+        layer: The path that the layer's weights share, such as "params/layers/3", or else such as
+            "layer 3". It may also be "head", the path of a weight outside the layers, or "".
+        role: "activations", "attention scores", "logits", "gradients of activations",
+            "gradients of weights", "copies of weights" or "other values". Scores and logits include
+            their gradients.
+    """
+
+    scope: str
+    layer: str
+    role: str
     bytes: int
 
 
@@ -199,6 +220,7 @@ class Finding:
         about: The axes, ops, scopes or tensors that it concerns. Two findings of one kind that
             concern the same are the same finding, whatever their amounts. A stored report may
             lack it, and it is then None.
+        excerpts: Those of the `rules` that the module's plan has, as its TOML states them.
     """
 
     kind: str
@@ -207,6 +229,7 @@ class Finding:
     fix: str
     rules: tuple[str, ...]
     about: tuple[str, ...] | None = None
+    excerpts: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, repr=False)
@@ -240,3 +263,7 @@ class Explanation:
     compiler_options: tuple[str, ...] = ()
     counts_memory_time: bool | None = None
     remat: tuple[RematAccount, ...] = ()
+    memory_by_layer: tuple[TemporaryMemory, ...] = ()
+    network_bytes: int | None = None
+    examples_per_second: float | None = None
+    tokens_per_second: float | None = None

@@ -9,6 +9,7 @@ from tenzr_mlir.analysis.schema import Collective, FinalSharding, KernelCall, Sc
 from tenzr_mlir.cost.estimate import CountedCollective, Estimate
 from tenzr_mlir.cost.machine import Machine
 from tenzr_mlir.cost.time import Activity, Spent
+from tenzr_mlir.cost.topology import network_share
 from tenzr_mlir.factors.axes import Shape, Sharding, to_spec
 from tenzr_mlir.graph.graph import OpGraph, Value
 from tenzr_mlir.graph.op_ids import OpPath
@@ -27,6 +28,7 @@ def collective_row(
 ) -> Collective:
     collective, op = counted.collective, counted.op and op_to_blame(counted.op)
     is_credited = collective.scattered_into > 1
+    share = network_share(machine.chip, machine.mesh, collective)
     return Collective(
         kind=REDUCE_SCATTER if is_credited else collective.kind,
         axes=tuple(axis for axis in machine.mesh.axis_names if axis in collective.axes),
@@ -43,6 +45,7 @@ def collective_row(
         phase=op.phase if op else "forward",
         source=op.source if op else "",
         rules=provenance.rules_behind(counted),
+        network_bytes=round(counted.wire_bytes() * share) if machine.hardware.node_size else None,
     )
 
 

@@ -81,6 +81,11 @@ class Report(Explanation):
         counts_memory_time: Whether the times include reading and writing a device's memory. That
             needs a `memory_bandwidth`. It is None in a stored report that does not say.
         remat: What each stack of layers saves for its backward pass, and what it recomputes.
+        memory_by_layer: The temporaries at the peak by layer and role, which need no scopes.
+        network_bytes: Those of the wire bytes that leave the node, or the TPU slice. The others
+            take the node's own links. It is None if the hardware has no nodes.
+        examples_per_second, tokens_per_second: Of all the devices together, at `step_seconds`. They
+            are None if the step's batch, or its sequence, is not known.
     """
 
     @classmethod

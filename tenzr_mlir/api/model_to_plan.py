@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
+from tenzr_mlir.analysis.throughput import batch_named_by
 from tenzr_mlir.api.load import load
 from tenzr_mlir.api.plan_pins import Pins
 from tenzr_mlir.api.plan_scorer import PlanScorer
@@ -145,7 +146,7 @@ class ModelToPlan:
                 )
             say(f"The peak must be within {describe_bytes(limit)}, by {scorer.method}.")
 
-        batch_args = self._batch_args or _batch_named_by(start)
+        batch_args = self._batch_args or batch_named_by(start)
         with located("--batch-args"):
             batch = named_batch(batch_args, pins.signature.arguments)
         # Only a shard_map or a pinned rule ties the step's graph to a mesh.
@@ -219,8 +220,3 @@ class ModelToPlan:
         manual = OpIndex(self._module.operation).of_kind(MANUAL)
         has_shard_map = any(KERNEL_WRAPPER not in op.attributes for op in manual)
         return self._artifact.signature.mesh if has_shard_map else None
-
-
-def _batch_named_by(plan: Plan) -> str | None:
-    of_table = plan.activations.batch_args if plan.activations else None
-    return of_table or (plan.microbatches.args if plan.microbatches else None)

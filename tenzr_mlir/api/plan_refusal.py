@@ -6,11 +6,11 @@ from functools import cache
 from tenzr_mlir.analysis.memory_advice import (
     MORE_DEVICES,
     memory_contents,
-    temporaries_by_role,
     time_for_memory,
     ways_to_fit,
 )
 from tenzr_mlir.analysis.schema import Explanation
+from tenzr_mlir.analysis.temporaries import temporaries_by_role
 from tenzr_mlir.api.planning import Outcome, Planning
 from tenzr_mlir.api.shard import apply_to_copy
 from tenzr_mlir.model.tensors import DEVICE

@@ -10,7 +10,7 @@ from tenzr_mlir.api.artifact import Artifact
 from tenzr_mlir.api.shard import apply_to_copy
 from tenzr_mlir.cost.hardware import Hardware, platform_of
 from tenzr_mlir.cost.machine import Machine
-from tenzr_mlir.cost.time import replay, step_time
+from tenzr_mlir.cost.time import Activity, Spent, replay, step_time
 from tenzr_mlir.graph.graph import ASSUMED_TRIP_COUNT
 from tenzr_mlir.graph.prepare import PreparedModule
 from tenzr_mlir.graph.specialize import Specialization
@@ -75,9 +75,9 @@ class PlanScorer:
         platform = platform_of(self.hardware)
         compiled = compile_best_branch(compile_branch, self.artifact.platforms, platform, backend)
         if not compiled.schedule:
-            return Verdict(estimated.seconds, compiled)
+            return Verdict(estimated.seconds, compiled, estimated.by_activity)
         spent = replay(compiled.schedule, Machine(self.hardware, plan.mesh))
-        return Verdict(sum(spent.values()) + estimated.host_seconds, compiled)
+        return Verdict(sum(spent.values()) + estimated.host_seconds, compiled, _by_activity(spent))
 
     @collector_paused()  # its graph then dies young, and sets off no collection of the whole heap
     def estimate(self, plan: Plan) -> Score:
@@ -89,7 +89,8 @@ class PlanScorer:
         in_loops = any(counted.op and counted.op.loop for counted in estimated.costs.collectives)
         # A score is kept, and must not keep the graph alive.
         footprint = estimated.footprint._replace(by_value=Counter(), by_owner=Counter())
-        return Score(time.total, footprint, in_loops, time.host_transfers or 0)
+        copying, flops = time.host_transfers or 0, estimated.costs.flops
+        return Score(time.total, footprint, in_loops, copying, _by_activity(time.spent), flops)
 
     def explain(
         self, plan: Plan, footprint: Footprint, limit: int
@@ -110,3 +111,10 @@ class PlanScorer:
         sharded, _ = apply_to_copy(self.artifact, self.completed(plan), self.anchors)
         with located(self.artifact.name):
             return prepare_module(sharded, specialization)
+
+
+def _by_activity(spent: Spent) -> dict[Activity, float]:
+    totals = dict.fromkeys(Activity, 0.0)
+    for (_, activity), seconds in spent.items():
+        totals[activity] += seconds
+    return totals

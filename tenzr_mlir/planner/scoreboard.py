@@ -14,14 +14,16 @@ Without a compiler the estimate has the last word, and its peak must leave a lar
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
+from types import MappingProxyType
 from typing import NamedTuple, Protocol
 
 from tenzr_mlir.cost.hardware import Hardware, counts_memory_time
 from tenzr_mlir.cost.margin import ERROR_IN_TEMPORARIES
 from tenzr_mlir.cost.memory import MemoryEstimate, with_margin
+from tenzr_mlir.cost.time import Activity
 from tenzr_mlir.model.types import describe_bytes
 from tenzr_mlir.plan.plan import Plan, revised, rewrites_of
 from tenzr_mlir.planner.options import TIE, Option
@@ -51,6 +53,9 @@ class Score(NamedTuple):
     overlaps_in_loops: bool = False
     """Whether a loop has collectives, which some compiler options move across iterations."""
     host_seconds: float = 0
+    by_activity: Mapping[Activity, float] = MappingProxyType({})
+    """With `host_seconds`, these add up to `seconds`."""
+    flops: int = 0
 
 
 class Verdict(NamedTuple):
@@ -58,6 +63,7 @@ class Verdict(NamedTuple):
 
     seconds: float
     footprint: Footprint
+    by_activity: Mapping[Activity, float] = MappingProxyType({})
 
 
 class Scorer(Protocol):
@@ -201,6 +207,13 @@ class Scoreboard:
         """Returns the simplest of those that tie with the fastest."""
         return self._simplest_of_fastest({candidate: candidate.seconds for candidate in candidates})
 
+    def ranked(self, candidates: Iterable[Candidate]) -> Iterator[Candidate]:
+        """Yields the one that `choose` takes, then the one that it takes of the rest, and so on."""
+        left = list(candidates)
+        while left:
+            left.remove(best := self.choose(left))
+            yield best
+
     def _simplest_of_fastest(self, seconds: dict[Candidate, float]) -> Candidate:
         seconds = {c: seconds[c] * self._handicap(c) for c in seconds}
         tied = (c for c in seconds if seconds[c] <= min(seconds.values()) * TIE)
@@ -240,7 +253,7 @@ class Scoreboard:
 
     def _find_verdict(self, plan: Plan) -> Verdict:
         estimated = self.estimate(plan)
-        verdict = Verdict(estimated.seconds, estimated.footprint)
+        verdict = Verdict(estimated.seconds, estimated.footprint, estimated.by_activity)
         if self._compiles:
             verdict = self.scorer.compile(plan, estimated)
         if self._compiles or self.limit is not None:

@@ -6,7 +6,14 @@ from dataclasses import replace
 from operator import attrgetter
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from tenzr_mlir.analysis.schema import Collective, FinalSharding, Residual, ScopeMemory, ScopeTime
+from tenzr_mlir.analysis.schema import (
+    Collective,
+    FinalSharding,
+    Residual,
+    ScopeMemory,
+    ScopeTime,
+    TemporaryMemory,
+)
 from tenzr_mlir.model.tensors import Tensor
 from tenzr_mlir.plan.folding import fold, fold_all
 
@@ -22,7 +29,8 @@ class Group(NamedTuple, Generic[Row]):
 def collective_groups(rows: Iterable[Collective]) -> list[Group[Collective]]:
     # The rules need not be equal, since the planner may write other ones for each layer.
     equal = ("kind", "axes", "shape", "dtype", "credited", "op", "phase", "source")
-    return _groups(rows, "scope", cost=["seconds"], summed=["count", "wire_bytes"], equal=equal)
+    summed = ("count", "wire_bytes", "network_bytes")
+    return _groups(rows, "scope", cost=["seconds"], summed=summed, equal=equal)
 
 
 def tensor_groups(rows: Iterable[FinalSharding]) -> list[Group[FinalSharding]]:
@@ -32,6 +40,15 @@ def tensor_groups(rows: Iterable[FinalSharding]) -> list[Group[FinalSharding]]:
 
 def memory_groups(rows: Iterable[ScopeMemory]) -> list[Group[ScopeMemory]]:
     return _groups(rows, "scope", cost=["bytes"])
+
+
+def temporary_groups(rows: Iterable[TemporaryMemory]) -> list[Group[TemporaryMemory]]:
+    """Goes by the scope where there is one, and elsewhere takes the layer for the scope."""
+    totals = Counter[tuple[str, str]]()
+    for row in rows:
+        totals[row.scope or row.layer, row.role] += row.bytes
+    named = (TemporaryMemory(name, "", role, nbytes) for (name, role), nbytes in totals.items())
+    return _groups(named, "scope", cost=["bytes"], equal=["role"])
 
 
 def time_groups(rows: Iterable[ScopeTime]) -> list[Group[ScopeTime]]:
@@ -48,7 +65,7 @@ def residual_groups(rows: Iterable[Residual]) -> list[Group[Residual]]:
     return groups
 
 
-def _total(rows: Sequence[Residual], field: str) -> Any:
+def _total(rows: Sequence[Any], field: str) -> Any:
     figures = list(map(attrgetter(field), rows))
     return None if None in figures else sum(figures)
 
@@ -83,7 +100,7 @@ def _groups(
     groups = []
     name_of = attrgetter(name)
     for pattern, members in fold(rows, name_of, attrgetter(*equal) if equal else lambda _: None):
-        changes = {field: sum(map(attrgetter(field), members)) for field in (*cost, *summed)}
+        changes = {field: _total(members, field) for field in (*cost, *summed)}
         if len(set(map(name_of, members))) > 1:  # a single name is shown without escapes
             changes[name] = pattern
         groups.append(Group(replace(members[0], **changes), members))

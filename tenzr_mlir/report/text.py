@@ -10,11 +10,18 @@ from io import StringIO
 
 from rich.cells import cell_len
 
-from tenzr_mlir.analysis.schema import Collective, Explanation, FinalSharding
+from tenzr_mlir.analysis.schema import Collective, Explanation, FinalSharding, Finding
 from tenzr_mlir.model.types import describe_bytes, describe_type
 from tenzr_mlir.plan.labels import short_label
 from tenzr_mlir.report import remat, words
-from tenzr_mlir.report.groups import Group, collective_groups, rules_of, tensor_groups, time_groups
+from tenzr_mlir.report.groups import (
+    Group,
+    collective_groups,
+    rules_of,
+    temporary_groups,
+    tensor_groups,
+    time_groups,
+)
 from tenzr_mlir.report.terminal import Terminal
 from tenzr_mlir.report.text_width import aligned, shortened, wrapped
 from tenzr_mlir.sharding.spec import describe_spec
@@ -24,6 +31,7 @@ _HEIGHT = 45  # of one screen, in lines
 # The lines taken by three headings and the last line, each after a blank one, and by CREDIT_NOTE.
 _FIXED_LINES = 9
 _LONGEST_PARAGRAPH = 5  # lines
+_MOST_RULES = 2  # for one finding
 
 
 def summary_text(report: Explanation) -> str:
@@ -49,7 +57,10 @@ def print_summary(terminal: Terminal, report: Explanation, everything: bool = Fa
     for number, finding in enumerate(report.findings, 1):
         lead = f"{number}. "
         fix = _paragraph(" " * len(lead), f"Fix: {finding.fix}", width, everything)
-        findings.append(_paragraph(lead, finding.message, width, everything) + fix)
+        message = _paragraph(lead, finding.message, width, everything)
+        findings.append(
+            [*message, *_cited_rules(finding, " " * len(lead), width, everything), *fix]
+        )
     collectives = collective_groups(report.collectives)
     arguments = tensor_groups(report.arguments)
     results = tensor_groups(report.results)
@@ -68,6 +79,7 @@ def print_summary(terminal: Terminal, report: Explanation, everything: bool = Fa
     _print_tensors(terminal, "argument", arguments[: shown["argument"]], limit)
     if everything:
         _print_tensors(terminal, "result", results, limit)
+        _print_temporaries(terminal, report)
         for side, groups in residuals.items():
             if rows := [remat.cells(group.total) for group in groups]:
                 terminal.rows(aligned([(side, *remat.HEADINGS[1:]), *rows], (3, 4, 5), limit))
@@ -89,6 +101,9 @@ def _totals(report: Explanation) -> Iterator[tuple[str, str]]:
     replicated = words.describe_share(report.replicated_share)
     yield "Memory", f"{peak}; {replicated} of the weights' bytes are replicated"
     yield "", words.describe_memory(report.memory)
+    if roles := words.bytes_by_role(report):
+        sizes = (f"{role} {describe_bytes(size)}" for role, size in roles.items())
+        yield "At peak", some(sizes, limit=3) + ", by the estimate" * (report.mode == "compiled")
     if report.host:
         yield "Host", words.describe_host(report.host)
 
@@ -101,6 +116,8 @@ def _totals(report: Explanation) -> Iterator[tuple[str, str]]:
         uncredited = describe_bytes(report.wire_bytes_uncredited)
         wire += f", or {uncredited} without the reduce-scatter credit"
     yield "Work", f"{words.describe_work(report)}; wire {wire}"
+    if links := words.traffic_parts(report):
+        yield "Traffic", ", ".join(f"{describe_bytes(n)} {link}" for link, n in links.items())
     if report.kernels:
         yield "Kernels", words.describe_kernels(report)
 
@@ -111,6 +128,8 @@ def _totals(report: Explanation) -> Iterator[tuple[str, str]]:
     step = words.describe_seconds(report.step_seconds)
     yield "Step time", f"{step} = {time}: a model, not a measurement,"
     yield "", f"for {words.describe_hardware(report.hardware)}"
+    if rates := words.describe_throughput(report.tokens_per_second, report.examples_per_second):
+        yield "Throughput", f"{rates}, on all devices together"
     scopes = []
     for total, _ in time_groups(report.time_by_scope):
         seconds = total.matmul + total.memory_bound + total.exposed
@@ -121,6 +140,14 @@ def _totals(report: Explanation) -> Iterator[tuple[str, str]]:
         yield "Options", ", ".join(report.compiler_options)
     if note := words.compiler_note(report):
         yield "Compiler", note
+
+
+def _cited_rules(finding: Finding, indent: str, width: int, everything: bool) -> Iterator[str]:
+    shown = finding.excerpts if everything else finding.excerpts[:_MOST_RULES]
+    for excerpt in shown:
+        yield from _paragraph(f"{indent}Rule: ", words.on_one_line(excerpt), width, everything)
+    if hidden := len(finding.excerpts) - len(shown):
+        yield f"{indent}      and {hidden} more"
 
 
 def _paragraph(lead: str, text: str, width: int, everything: bool = False) -> list[str]:
@@ -192,3 +219,9 @@ def _print_tensors(
         rows.append((total.path, type, size, describe_spec(total.spec), origin))
     if groups:
         terminal.rows(aligned(rows, [2], limit))
+
+
+def _print_temporaries(terminal: Terminal, report: Explanation) -> None:
+    totals = (group.total for group in temporary_groups(report.memory_by_layer))
+    rows = [(row.scope or words.NO_LAYER, row.role, describe_bytes(row.bytes)) for row in totals]
+    terminal.table(("temporaries at the peak", "role", "per device"), rows)

@@ -1,6 +1,7 @@
 """The wording of a report's figures, which the terminal and the HTML page share."""
 
 import re
+from collections import Counter
 
 from tenzr_mlir.analysis.schema import Collective, Explanation, FinalSharding, HostMemory
 from tenzr_mlir.cost.hardware import (
@@ -26,6 +27,7 @@ from tenzr_mlir.xla.gpu import INSTALL_COMMAND
 
 CREDIT_NOTE = "* An all-reduce whose result is only sliced, counted as a reduce-scatter."
 NO_SCOPE = "(no scope)"
+NO_LAYER = "(no layer)"
 
 
 def describe_mode(report: Explanation) -> str:
@@ -91,6 +93,39 @@ def time_parts(report: Explanation) -> dict[str, float]:
     return parts | ({"host": copying} if copying else {})
 
 
+def describe_throughput(tokens: float | None, examples: float | None) -> str:
+    """Takes the counts of one second, and returns "" if neither is known."""
+    rates = {"tokens": tokens, "examples": None if examples == tokens else examples}
+    return ", or ".join(f"{describe_rate(rate)} {noun}/s" for noun, rate in rates.items() if rate)
+
+
+def describe_rate(rate: float) -> str:
+    """Rounds to the three digits that a model of time can vouch for."""
+    return f"{float(f'{rate:.3g}'):,.0f}" if rate >= 100 else f"{rate:.3g}"
+
+
+def traffic_parts(report: Explanation) -> dict[str, int]:
+    """Splits the wire bytes by the links that they take, if the hardware has nodes."""
+    if report.network_bytes is None or not report.wire_bytes:
+        return {}
+    return {
+        f"inside the {_node_noun(report.hardware)}": report.wire_bytes - report.network_bytes,
+        "over the network": report.network_bytes,
+    }
+
+
+def _node_noun(hardware: Hardware) -> str:
+    return "slice" if chip_of(hardware).platform == "tpu" else "node"
+
+
+def bytes_by_role(report: Explanation) -> dict[str, int]:
+    """Returns the estimate's temporaries at the peak, the largest role first."""
+    totals = Counter[str]()
+    for row in report.memory_by_layer:
+        totals[row.role] += row.bytes
+    return dict(totals.most_common())
+
+
 def describe_host(host: HostMemory) -> str:
     seconds = host.transfer_seconds
     time = "an unknown time" if seconds is None else describe_seconds(seconds)
@@ -139,8 +174,7 @@ def describe_hardware(hardware: Hardware) -> str:
     if rates := _describe_rates(hardware):
         text += f" of {', '.join(rates)}"
     if hardware.node_size:
-        chip = chip_of(hardware)
-        unit = "slice" if chip.platform == "tpu" else "node"
+        chip, unit = chip_of(hardware), _node_noun(hardware)
         network = _with_prefix(chip.network_bandwidth, "B")
         text += f", up to {chip.node_size:,} to a {unit}, with {network}/s each between {unit}s"
     if not counts_memory_time(hardware):
@@ -164,6 +198,13 @@ def _describe_rates(hardware: Hardware) -> list[str]:
     if hbm and not (preset and hbm == preset.memory_bandwidth):
         parts.append(f"{_with_prefix(hbm, 'B')}/s of HBM")
     return parts
+
+
+def on_one_line(excerpt: str) -> str:
+    """Joins the lines of a plan's table: its header, and then its keys with semicolons between."""
+    header, _, keys = excerpt.partition("\n")
+    keys = re.sub(r",?\n(?=])|\n +", " ", keys)  # an array may have a line for each item
+    return f"{header} " + keys.replace("\n", "; ")
 
 
 def short_source(source: str) -> str:

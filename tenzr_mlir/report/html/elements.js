@@ -1,4 +1,4 @@
-// page.py joins the scripts into one module. Users' text only ever becomes text nodes.
+// frame.py joins the scripts into one module. Users' text only ever becomes text nodes.
 
 const byId = (id) => document.getElementById(id);
 const product = (numbers) => numbers.reduce((a, b) => a * b, 1);

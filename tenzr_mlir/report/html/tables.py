@@ -60,16 +60,20 @@ def page_data(report: schema.Explanation) -> dict[str, Any]:
         return numbered
 
     tensor_row = partial(_tensor_row, report.mesh)
+    collective_row = partial(_collective_row, bool(report.network_bytes))
     resident = schema.on_device(report.arguments)
     arguments = (schema.ScopeMemory(arg.path, arg.bytes_per_device) for arg in resident)
     tables = {
         "arguments": table(groups.tensor_groups(report.arguments), tensor_row),
         "results": table(groups.tensor_groups(report.results), tensor_row),
-        "collectives": table(groups.collective_groups(report.collectives), _collective_row),
+        "collectives": table(groups.collective_groups(report.collectives), collective_row),
         "argument-memory": table(groups.memory_groups(arguments), _memory_row),
         "temporaries": table(groups.memory_groups(report.memory_by_scope), _memory_row),
         "times": table(groups.time_groups(report.time_by_scope), _time_row),
     }
+    if report.memory_by_layer:  # a stored report may have only the scopes
+        by_layer = groups.temporary_groups(report.memory_by_layer)
+        tables["temporaries"] = table(by_layer, _temporary_row)
     if report.remat:
         for side in (remat.SAVED, remat.RECOMPUTED):
             tables[side] = table(remat.groups_of(report, side), _residual_row)
@@ -90,7 +94,7 @@ def _tensor_row(mesh: Mesh | None, group: Group[schema.FinalSharding]) -> list[C
     ]
 
 
-def _collective_row(group: Group[schema.Collective]) -> list[Cell]:
+def _collective_row(has_network: bool, group: Group[schema.Collective]) -> list[Cell]:
     collective = group.total
     rules = groups.rules_of(group)
     return [
@@ -99,6 +103,7 @@ def _collective_row(group: Group[schema.Collective]) -> list[Cell]:
         Cell(collective.scope or words.NO_SCOPE),
         Cell(f"{collective.count:,}", collective.count),
         _bytes(collective.wire_bytes),
+        *[_bytes(collective.network_bytes or 0)] * has_network,
         _seconds(collective.seconds),
         Cell(words.short_source(collective.source), detail=collective.source),
         Cell(some(map(short_label, rules), limit=3), detail="; ".join(rules)),
@@ -115,6 +120,11 @@ def _residual_row(group: Group[schema.Residual]) -> list[Cell]:
 
 def _memory_row(group: Group[schema.ScopeMemory]) -> list[Cell]:
     return [Cell(group.total.scope or words.NO_SCOPE), _bytes(group.total.bytes)]
+
+
+def _temporary_row(group: Group[schema.TemporaryMemory]) -> list[Cell]:
+    row = group.total
+    return [Cell(row.scope or words.NO_LAYER), Cell(row.role), _bytes(row.bytes)]
 
 
 def _time_row(group: Group[schema.ScopeTime]) -> list[Cell]:
