@@ -38,6 +38,6 @@ def _named_batch_size(structure: Structure, plan: Plan | None) -> int | None:
     arguments = {structure.slots[value].number: value for value in structure.roles.of_arguments}
     slots = [structure.slots[value] for value in arguments.values()]
     with suppress(TenzrError):  # nothing matches if the module was saved without its names
-        named = named_batch(plan and batch_named_by(plan), slots)
+        named = named_batch(batch_named_by(plan) if plan else None, slots)
         return min((arguments[slot.number].shape[0] for slot in named), default=None)
     return None
