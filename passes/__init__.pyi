@@ -14,6 +14,7 @@ from .meshes.declare_mesh import DeclareMesh as DeclareMesh
 from .microbatching.rewrite import Microbatch as Microbatch
 from .normalize import Normalize as Normalize
 from .offload.offload import Offload as Offload
+from .pipeline.rewrite import RunInStages as RunInStages
 from .remat.rewrite import Rematerialize as Rematerialize
 from .shard import Shard as Shard
 

@@ -22,15 +22,14 @@ Rewrites = Mapping[str, Rewrite]
 
 def apply_rewrites(module: ir.Operation, rewrites: Rewrites, signature: Signature) -> list[str]:
     """Applies and records the rewrites, in the order of `REWRITES`. Returns their warnings."""
-    warnings = []
-    for name in REWRITES:
-        if (rewrite := rewrites.get(name)) is None:
-            continue
-        with located(f"[{name}]"):
-            warnings += [f"[{name}]: {text}" for text in rewrite.apply(module, signature) or ()]
+    warnings, ordered = [], {name: rewrites[name] for name in REWRITES if name in rewrites}
+    for name, rewrite in ordered.items():  # first, so that one rewrite can prepare for a later one
         if not rewrite.is_identity:
             with module.context:
                 module.attributes[_record(name)] = _to_attribute(to_table(rewrite))
+    for name, rewrite in ordered.items():
+        with located(f"[{name}]"):
+            warnings += [f"[{name}]: {text}" for text in rewrite.apply(module, signature) or ()]
     return warnings
 
 

@@ -36,6 +36,7 @@ from .model.model import Value as Value
 from .model.tensors import Tensor as Tensor
 from .passes.head.rewrite import Head as Head
 from .passes.microbatching.rewrite import Microbatches as Microbatches
+from .passes.pipeline.rewrite import Pipeline as Pipeline
 from .passes.remat.rewrite import Remat as Remat
 from .plan.activations import Activations as Activations
 from .plan.kernel_rule import KernelRule as KernelRule

@@ -21,6 +21,7 @@ from tenzr_mlir.api.program import artifact_of
 from tenzr_mlir.cost.hardware import Hardware
 from tenzr_mlir.ir.ops import attribute
 from tenzr_mlir.model.call_graph import KERNEL_WRAPPER
+from tenzr_mlir.model.microbatch_records import DATA_AXES, batch_dim
 from tenzr_mlir.model.model import Model
 from tenzr_mlir.model.propagated import propagated_module
 from tenzr_mlir.model.shardings import sharding_of, unpack
@@ -35,7 +36,7 @@ from tenzr_mlir.plan.rules import Rule
 from tenzr_mlir.plan.tables import from_table
 from tenzr_mlir.sharding import Mesh, PartitionSpec
 from tenzr_mlir.sharding.named import is_sharding
-from tenzr_mlir.sharding.spec import as_spec, closed, describe_spec, padded
+from tenzr_mlir.sharding.spec import as_spec, closed, describe_spec, padded, with_dims
 from tenzr_mlir.sharding.sub_axes import Axis, is_major_part
 from tenzr_mlir.support.errors import TenzrError
 
@@ -183,6 +184,7 @@ def _find(
 
 
 def _values(model: Model, plan: Plan) -> Iterator[_Found]:
+    data_axes = [axis.value for axis in attribute(model.module, DATA_AXES) or ()]
     for win in wins(model, plan):
         op, spec = win.value.site.node.op, fit(PartitionSpec(), win.value.type.shape)
         value = (op.operands if win.value.is_operand else op.results)[win.value.position]
@@ -195,6 +197,9 @@ def _values(model: Model, plan: Plan) -> Iterator[_Found]:
             spec = PartitionSpec(*dims[len(dims) - spec.rank :])
         elif (held := sharding_of(value)) is not None:
             spec = closed(PartitionSpec.from_attribute(held))
+        if data_axes and (batch := batch_dim(value)) is not None:  # it is one replica's piece
+            whole = spec.dims[batch]._replace(axes=(*data_axes, *spec.dims[batch].axes))
+            spec = with_dims(spec, [*spec.dims[:batch], whole, *spec.dims[batch + 1 :]])
         text = str(op.get_asm(use_local_scope=True, skip_regions=True, large_elements_limit=8))
         yield _Found(value_label(win.value), spec, text.strip())
 

@@ -103,6 +103,12 @@ def libraries(options):
     return training(options)
 
 
+def pipelines(options):
+    """Run generated training steps in stages, and compare the results with the unsplit ones."""
+    options.properties = ["stages"]
+    return training(options)
+
+
 def coverage(options):
     """Count the programs that hold each StableHLO op, and list the ops that none holds."""
     counts = reached(generate(seed, options.ops) for seed in options.seeds)
@@ -124,7 +130,7 @@ def seeds(text):
 
 
 def main():
-    functions = numbers, estimates, microbatches, training, libraries, coverage, show
+    functions = numbers, estimates, microbatches, training, libraries, pipelines, coverage, show
     commands = {each.__name__: each for each in functions}
     parser = argparse.ArgumentParser(
         description=__doc__,

@@ -13,9 +13,10 @@ from generated.compare import difference, unsharded_result
 from generated.estimates import estimate_errors
 from generated.microbatches import outcome
 from generated.training import properties, random_model
+from generated.training.stages import staged_model, stages
 
 UNSHARDED = "unsharded"
-TRAINING_STEPS = {"training": random_model, "libraries": library_step}
+TRAINING_STEPS = {"training": random_model, "libraries": library_step, "pipelines": staged_model}
 _TIMEOUT_SECONDS = 120
 _RUNS_PER_PROCESS = 1000  # JAX keeps every executable, and each holds memory mappings
 
@@ -100,7 +101,8 @@ def _serve(pipe, ops, log):
         if task == "microbatches":
             return outcome(seed, plan_name, ops)
         if task in TRAINING_STEPS:
-            return properties.outcome(TRAINING_STEPS[task], seed, plan_name)
+            holds = stages if task == "pipelines" else properties.PROPERTIES[plan_name]
+            return properties.outcome(TRAINING_STEPS[task], seed, holds)
         case, expected = prepared(seed)
         if task == "estimate":
             return estimate_errors(case, plan_name)

@@ -15,7 +15,7 @@ from tenzr_mlir.graph.editing import operand_of, set_operand
 from tenzr_mlir.graph.graph import Op, Use, Value
 from tenzr_mlir.ir.bindings import SsaValue, ir, stablehlo
 from tenzr_mlir.ir.locations import name_of
-from tenzr_mlir.ir.op_kinds import ADD, BARRIER, REDUCE, UPDATE_SLICE
+from tenzr_mlir.ir.op_kinds import ADD, BARRIER, UPDATE_SLICE
 from tenzr_mlir.ir.ops import attribute, blocks, bypass, terminator
 from tenzr_mlir.ir.values import defining_op, element_type, shape_of, users_of
 from tenzr_mlir.passes.head.layout import LogitsLayout
@@ -83,9 +83,10 @@ class Collectives:
             parts = loop_ops.convert(total, gradient.element_type) if is_rounded else total
             # What shrinks the accumulator comes first. An all-reduce stays free to overlap.
             if self._is_scattered:
-                summed = _before_the_rest(_sum(parts, len(split)), loop)
+                summed = _before_the_rest(loop_ops.reduce(parts, ADD, len(split)), loop)
             else:
-                summed = _sum(_before_the_rest(parts, loop) if is_rounded else parts, len(split))
+                parts = _before_the_rest(parts, loop) if is_rounded else parts
+                summed = loop_ops.reduce(parts, ADD, len(split))
         for reader, number in readers:
             reader.operands[number] = summed
             if is_rounded:
@@ -158,18 +159,3 @@ def _retype_accumulator(
     old_zeros.erase()
     total: SsaValue = loop.results[position]
     return total
-
-
-def _sum(parts: SsaValue, rank: int) -> SsaValue:
-    """Sums over the first `rank` dimensions."""
-    element = element_type(parts)
-    zero, type = (
-        loop_ops.filled((), element, 0),
-        ir.RankedTensorType.get(shape_of(parts)[rank:], element),
-    )
-    dimensions = ir.DenseI64ArrayAttr.get(list(range(rank)))
-    reduce = loop_ops.create(REDUCE, [type], [parts, zero], regions=1, dimensions=dimensions)
-    combiner = reduce.regions[0].blocks.append(zero.type, zero.type)
-    with ir.InsertionPoint(combiner):
-        loop_ops.create("stablehlo.return", [], [loop_ops.binary(ADD, *combiner.arguments)])
-    return reduce.result

@@ -25,7 +25,13 @@ from tenzr_mlir.ir.op_kinds import ADD, CONSTANT, CONSTRAINT, GATHER, IOTA, MANU
 from tenzr_mlir.ir.ops import attribute, attribute_value
 from tenzr_mlir.ir.values import element_type
 from tenzr_mlir.model.call_graph import Node
-from tenzr_mlir.model.microbatch_records import BATCH_DIMS, ELEMENT_TYPES, LOOP_COUNT, ORDER
+from tenzr_mlir.model.microbatch_records import (
+    BATCH_DIMS,
+    ELEMENT_TYPES,
+    HAS_ROUNDED_PARTS,
+    LOOP_COUNT,
+    ORDER,
+)
 from tenzr_mlir.passes.microbatching import loop_ops, padding
 from tenzr_mlir.passes.microbatching.iteration_index import IterationIndex
 from tenzr_mlir.passes.microbatching.labels import Labeling, Partial, Sliced
@@ -160,8 +166,10 @@ class _LoopBuilder:
     def _final(self, value: Value, result: SsaValue) -> SsaValue:
         if isinstance(label := self._labels.get(value), Sliced):
             return padding.unpad(result, value.shape, label)
-        if self._labeling.is_partial(value) and (type := skipped_rounding(value, self._labeling)):
-            result = loop_ops.convert(result, type)
+        if self._labeling.is_partial(value) and (parts := skipped_rounding(value, self._labeling)):
+            result = loop_ops.convert(result, parts[0].element_type)
+            if self._widened.isdisjoint(parts):
+                ir.OpResult(result).owner.attributes[HAS_ROUNDED_PARTS] = ir.UnitAttr.get()
         return loop_ops.convert(result, value.element_type)
 
     def _split_ops(self, index: IterationIndex) -> None:

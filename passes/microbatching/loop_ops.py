@@ -6,13 +6,13 @@ is how `merge` removes it.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tenzr_mlir.factors.axes import Shape
 from tenzr_mlir.ir.bindings import SsaValue, ir, stablehlo
 from tenzr_mlir.ir.locations import name_of
-from tenzr_mlir.ir.op_kinds import ADD, CONSTRAINT, MULTIPLY, SELECT, UPDATE_SLICE
+from tenzr_mlir.ir.op_kinds import ADD, CONSTRAINT, MULTIPLY, REDUCE, SELECT, UPDATE_SLICE
 from tenzr_mlir.ir.values import element_type, shape_of
 from tenzr_mlir.model.microbatch_records import LOOP_OP
 from tenzr_mlir.passes.microbatching.labels import Sliced
@@ -94,19 +94,12 @@ def by_microbatch(shape: Shape, sliced: Sliced, microbatches: int, count: int) -
 
 
 def take_slice(full: SsaValue, sliced: Sliced, count: int, counter: SsaValue) -> SsaValue:
-    shape, element = shape_of(full), element_type(full)
+    shape = shape_of(full)
     sizes, grouped = (
         by_microbatch(shape, sliced, 1, count),
         by_microbatch(shape, sliced, count, count),
     )
-    piece = tensor_op(
-        "dynamic_slice",
-        sizes,
-        element,
-        reshape(full, grouped),
-        *_starts(len(sizes), sliced, counter),
-        slice_sizes=ir.DenseI64ArrayAttr.get(sizes),
-    )
+    piece = dynamic_slice(reshape(full, grouped), {sliced.dim + 1: counter}, sizes)
     return reshape(piece, [n // count if dim == sliced.dim else n for dim, n in enumerate(shape)])
 
 
@@ -114,8 +107,39 @@ def put_slice(buffer: SsaValue, piece: SsaValue, sliced: Sliced, counter: SsaVal
     """Writes one microbatch's slice into a buffer whose shape is `by_microbatch`."""
     shape = shape_of(buffer)
     update = reshape(piece, [1 if dim == sliced.dim + 1 else n for dim, n in enumerate(shape)])
-    starts = _starts(len(shape), sliced, counter)
-    return tensor_op("dynamic_update_slice", shape, element_type(buffer), buffer, update, *starts)
+    return update_slice(buffer, update, {sliced.dim + 1: counter})
+
+
+def dynamic_slice(
+    value: SsaValue, starts: Mapping[int, SsaValue], sizes: Sequence[int]
+) -> SsaValue:
+    """A dimension that `starts` lacks starts at 0."""
+    operands, attribute = _starts(len(sizes), starts), ir.DenseI64ArrayAttr.get(sizes)
+    return tensor_op(
+        "dynamic_slice", sizes, element_type(value), value, *operands, slice_sizes=attribute
+    )
+
+
+def update_slice(buffer: SsaValue, update: SsaValue, starts: Mapping[int, SsaValue]) -> SsaValue:
+    operands = [buffer, update, *_starts(len(shape_of(buffer)), starts)]
+    return create(UPDATE_SLICE, [buffer.type], operands).result
+
+
+def iota(size: int) -> SsaValue:
+    dimension = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), 0)
+    return tensor_op("iota", [size], ir.IntegerType.get_signless(32), iota_dimension=dimension)
+
+
+def reduce(parts: SsaValue, combiner: str, rank: int = 1) -> SsaValue:
+    """Reduces over the first `rank` dimensions."""
+    start = identity(combiner, (), element_type(parts))
+    type = ir.RankedTensorType.get(shape_of(parts)[rank:], element_type(parts))
+    dimensions = ir.DenseI64ArrayAttr.get(list(range(rank)))
+    op = create(REDUCE, [type], [parts, start], regions=1, dimensions=dimensions)
+    block = op.regions[0].blocks.append(start.type, start.type)
+    with ir.InsertionPoint(block):
+        create("stablehlo.return", [], [binary(combiner, *block.arguments)])
+    return op.result
 
 
 def batch_indices(local: SsaValue, block: int, count: int, counter: SsaValue) -> SsaValue:
@@ -166,9 +190,9 @@ def constrain(value: SsaValue, sharding: Any) -> SsaValue:
     return create(CONSTRAINT, [value.type], [value], sharding=sharding).result
 
 
-def _starts(rank: int, sliced: Sliced, counter: SsaValue) -> list[SsaValue]:
-    zero = filled((), element_type(counter), 0)
-    return [counter if dim == sliced.dim + 1 else zero for dim in range(rank)]
+def _starts(rank: int, starts: Mapping[int, SsaValue]) -> list[SsaValue]:
+    zero = filled((), ir.IntegerType.get_signless(32), 0)
+    return [starts.get(dim, zero) for dim in range(rank)]
 
 
 def broadcast(value: SsaValue, shape: Shape, *dims: int) -> SsaValue:

@@ -26,15 +26,18 @@ from tenzr_mlir.model.guards import remove_guards
 from tenzr_mlir.model.microbatch_records import (
     BATCH_DIMS,
     COPIED_RESULTS,
+    DATA_AXES,
     ELEMENT_TYPES,
     LOOP_COUNT,
     LOOP_OP,
     ORDER,
+    REPLICAS,
     TAKES_INDEX,
 )
 from tenzr_mlir.passes.kernels.wrapper import unwrap_kernels
 from tenzr_mlir.passes.microbatching.iteration_index import remove_index_argument
 from tenzr_mlir.passes.microbatching.loop_ops import main_operand
+from tenzr_mlir.passes.microbatching.replicas import run_on_one_replica
 from tenzr_mlir.passes.microbatching.resize import scale_dim, set_element_types, update_attributes
 from tenzr_mlir.support.errors import TenzrError
 
@@ -63,6 +66,11 @@ def merge_microbatches(op_index: OpIndex) -> None:
 
 def _merge(module: ir.Operation) -> None:
     body = next(blocks(step_function(module)))
+    for op in _ops_of(body):
+        if op.name == MANUAL and LOOP_OP in op.attributes:
+            run_on_one_replica(op)
+    remove_attribute(module, REPLICAS)
+    remove_attribute(module, DATA_AXES)
     loops = [op for op in _ops_of(body) if LOOP_COUNT in op.attributes]
     _require(len(loops) == 1)
     ops = nested_ops(module)

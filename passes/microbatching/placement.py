@@ -32,8 +32,10 @@ class Placement(NamedTuple):
     """The op in front of which the loop goes, and then the statements after it."""
 
 
-def place_statements(step: EditableStep, labeling: Labeling) -> Placement:
+def place_statements(step: EditableStep, labeling: Labeling, has_stages: bool) -> Placement:
     """Places the step's statements, and takes the labels off those that are outside the loop.
+
+    With stages, no linear op joins the loop, since its operands may be on different ones.
 
     Raises:
         TenzrError: The loop would be empty, or would repeat an effect.
@@ -41,7 +43,7 @@ def place_statements(step: EditableStep, labeling: Labeling) -> Placement:
     placer = _Placer(step, labeling)
     if not placer.loop:
         raise TenzrError("The step cannot run in microbatches: no op reads the batch.")
-    placer.add_dependents()
+    placer.add_dependents(shares_accumulators=not has_stages)
     needed = placer.needed_by_loop()
     placer.add_recomputed(needed)
     for statement in step.statements:
@@ -71,14 +73,14 @@ class _Placer:
                 needed.update(filter(None, map(self._maker, statement.inputs())))
         return needed
 
-    def add_dependents(self) -> None:
+    def add_dependents(self, shares_accumulators: bool) -> None:
         """Adds what lies between two of the loop's statements, or saves an accumulator."""
         needed = self.needed_by_loop()
         for statement in self._step.statements:
             if statement in needed:
                 belongs = any(self._maker(value) in self.loop for value in statement.inputs())
             else:
-                belongs = self._saves_an_accumulator(statement)
+                belongs = shares_accumulators and self._saves_an_accumulator(statement)
             if belongs:
                 self.loop.add(statement)
 

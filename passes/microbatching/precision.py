@@ -85,28 +85,28 @@ def values_to_widen(labeling: Labeling) -> set[Value]:
     return widened
 
 
-def skipped_rounding(value: Value, labeling: Labeling) -> ir.Type | None:
-    """Returns the narrow type that the source's total has passed through on its way to this value.
+def skipped_rounding(value: Value, labeling: Labeling) -> list[Value]:
+    """Returns the values of one narrow type that the source's total has been on its way here.
 
     A scan may cast each layer's f16 gradient to f32 and stack it. What leaves the loop is then f32,
     but in the source it has been rounded to f16. That can be repeated on the accumulated total if
     the ops after the cast only move elements.
     """
-    types: set[ir.Type] = set()
+    narrow = []
     pending, seen = [value], {value}
     while pending:
         part = pending.pop()
         if not labeling.is_partial(part):
             if not (is_zero(part) or is_uninitialized(part)):
-                return None
+                return []
         elif is_narrow(part):
-            types.add(part.element_type)
+            narrow.append(part)
         else:
             for op in part.producers:
                 positions = {0} if op.kind == CONVERT else moved_operands(op)
                 if not positions:
-                    return None
+                    return []
                 sources = {op.operands[position] for position in positions} - seen
                 seen |= sources
                 pending += sources
-    return types.pop() if len(types) == 1 else None
+    return narrow if len({part.dtype for part in narrow}) == 1 else []

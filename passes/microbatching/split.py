@@ -8,15 +8,19 @@ from tenzr_mlir.graph.editing import EditableStep
 from tenzr_mlir.graph.graph import Op, Value
 from tenzr_mlir.ir.bindings import ir
 from tenzr_mlir.ir.op_kinds import RESHAPE
+from tenzr_mlir.ir.ops import dictionary_attribute
+from tenzr_mlir.model.microbatch_records import PIPELINE
 from tenzr_mlir.model.tensors import Slot
 from tenzr_mlir.passes.microbatching.backward import split_on_demand
 from tenzr_mlir.passes.microbatching.constant_pool import pool_constants
+from tenzr_mlir.passes.microbatching.data_axes import axes_with_other_jobs, find_replicas
 from tenzr_mlir.passes.microbatching.forward import ForwardAnalysis
 from tenzr_mlir.passes.microbatching.full_batch import FullBatch
 from tenzr_mlir.passes.microbatching.kind import MICROBATCHES
 from tenzr_mlir.passes.microbatching.labels import Labeling, Sliced
 from tenzr_mlir.passes.microbatching.loop_builder import build_loop
 from tenzr_mlir.passes.microbatching.placement import place_statements
+from tenzr_mlir.passes.microbatching.replicas import assign_to_replicas, run_on_replicas
 from tenzr_mlir.support.errors import TenzrError
 
 
@@ -28,10 +32,39 @@ def split_step(module: ir.Operation, batch: Sequence[Slot], count: int) -> None:
             then be half rewritten.
     """
     step = EditableStep(module)
-    labeling = _label_in_groups(step, step.arguments(batch), count)
+    stage_axis = getattr(dictionary_attribute(module, PIPELINE).get("axis"), "value", None)
+    replicas = find_replicas(module, step, batch, count, stage_axis)
+    arguments, labeling = step.arguments(batch), None
+    while replicas and not labeling:
+        labeling = _label_for_replicas(step, arguments, count * replicas.size)
+        if labeling is None or not (stage_axis or _has_gradients(labeling)):
+            labeling = replicas = None
+        elif taken := axes_with_other_jobs(step, labeling).intersection(replicas.axes):
+            labeling, replicas = None, replicas.without(taken)
+    labeling = labeling or _label_in_groups(step, arguments, count)
     split_on_demand(step.graph.ops, labeling)
-    build_loop(step, labeling, place_statements(step, labeling))
+    placement = place_statements(step, labeling, has_stages=bool(stage_axis))
+    loop = build_loop(step, labeling, placement)
     pool_constants(module)
+    if replicas:
+        with module.context, ir.Location.name(MICROBATCHES.scope):
+            assign_to_replicas(module, loop, replicas)
+            if not stage_axis:
+                run_on_replicas(loop, count, replicas)
+                pool_constants(module)
+
+
+def _label_for_replicas(step: EditableStep, batch: list[Value], count: int) -> Labeling | None:
+    """If neighbours can stay together, a replica already has the examples of its microbatches."""
+    with suppress(TenzrError):
+        return _label(step, {value: Sliced(0, value.shape[0] // count) for value in batch}, count)
+    with suppress(TenzrError):
+        return _label_in_groups(step, batch, count)
+    return None
+
+
+def _has_gradients(labeling: Labeling) -> bool:
+    return any(value.shape and labeling.is_partial(value) for value in labeling.labels)
 
 
 def _label_in_groups(step: EditableStep, batch: list[Value], count: int) -> Labeling:

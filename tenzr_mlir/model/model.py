@@ -18,7 +18,7 @@ from tenzr_mlir.model.call_graph import KERNEL_WRAPPER, CallTree, Frame, Site
 from tenzr_mlir.model.dataflow import Flow, readers, shape_computations
 from tenzr_mlir.model.export_signature import ExportSignature
 from tenzr_mlir.model.guards import FLOAT_TYPE, GUARD
-from tenzr_mlir.model.microbatch_records import LOOP_OP, MICROBATCHES, whole_type
+from tenzr_mlir.model.microbatch_records import LOOP_OP, MICROBATCHES, REPLICAS, whole_type
 from tenzr_mlir.model.scopes import Scope, Stage
 from tenzr_mlir.model.signature import read_signature
 from tenzr_mlir.model.tensors import Slot
@@ -75,7 +75,8 @@ class Model:
         self.signature = read_signature(module, export_signature, entry)
         self._type_of = cache(tensor_type)
         microbatches = dictionary_attribute(module, MICROBATCHES).get("count")
-        self._microbatches: int = getattr(microbatches, "value", 0)
+        replicas = attribute_value(module, REPLICAS) or 1
+        self._microbatches: int = getattr(microbatches, "value", 0) * replicas
         self._shape_computations: dict[Frame, set[SsaValue]] = {}
         self._has_symbols = bool(attribute_value(module, "jax.uses_shape_polymorphism")) or any(
             slot.type.nbytes is None for slot in self.signature.arguments

@@ -44,6 +44,7 @@ REWRITES = {
     "remat": "tenzr_mlir.passes.remat.rewrite:Remat",
     "microbatches": "tenzr_mlir.passes.microbatching.rewrite:Microbatches",
     "head": "tenzr_mlir.passes.head.rewrite:Head",
+    "pipeline": "tenzr_mlir.passes.pipeline.rewrite:Pipeline",
 }
 """Each table's name and its class, in the order in which `shard` applies them.
 

@@ -52,7 +52,7 @@ def test_a_language_model(scanned, remat):
     # Not even the random bits exist for the whole batch, and no rows move between devices.
     module = program.to_module()
     every = {shape_of(v) for op in nested_ops(module.operation) for v in op.results}
-    assert (24, 16) in every and (96, 16) not in every
+    assert (12, 16) in every and (96, 16) not in every  # a microbatch of one of two replicas
     along_data = {each.kind for each in tz.explain(program).collectives if "data" in each.axes}
     assert along_data == {"all-reduce"}
 
@@ -264,7 +264,7 @@ def test_a_step_for_several_platforms_is_split_inside_its_wrapper():
         jax.export.export(jax.jit(step), platforms=["cuda", "cpu"])(W, X, LABELS), SPLIT
     )
     checked(program, step, W, X, LABELS)
-    assert (4, 4, 6) in shapes_in_loop(program)
+    assert (2, 4, 6) in shapes_in_loop(program)
 
 
 @pytest.mark.parametrize("is_exported", [False, True])

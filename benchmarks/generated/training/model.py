@@ -58,7 +58,7 @@ class Model:
 
     def step(self, params, state, tokens, labels, seed):
         key = jax.random.key(seed, impl=self.generator)
-        differentiate = jax.value_and_grad(self._loss, has_aux=True)
+        differentiate = jax.value_and_grad(self.loss, has_aux=True)
         if self.accumulations == 1:
             outputs, gradients = differentiate(params, tokens, labels, key)
         else:
@@ -76,7 +76,7 @@ class Model:
         updates, state = OPTIMIZERS[self.optimizer].update(gradients, state, params)
         return optax.apply_updates(params, updates), state, outputs
 
-    def _loss(self, params, tokens, labels, key):
+    def loss(self, params, tokens, labels, key):
         table = params["embedding"]
         table = jax.lax.stop_gradient(table) if self.frozen_embedding else table
         x = memory = 4 * table.astype(self.dtype)[tokens]

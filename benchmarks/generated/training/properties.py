@@ -72,10 +72,10 @@ def head(model, seed):
 PROPERTIES = {function.__name__: function for function in (numbers, remat, head)}
 
 
-def outcome(make_model, seed, name):
+def outcome(make_model, seed, holds):
     """Returns the verdict and the reason of a `Finding`, or None if the property holds."""
     try:
-        return PROPERTIES[name](make_model(seed), seed)
+        return holds(make_model(seed), seed)
     except Finding as finding:
         return finding.args
     except ImportError as error:

@@ -80,6 +80,10 @@ class Numbering:
     def base(self, number: int) -> int:
         return self._bases.get(number, number)
 
+    def is_iteration_of(self, scan: Scan, use: Use) -> bool:
+        """Returns whether the use reads the scan's counter, which its backward scan counts down."""
+        return self.base(self.of_use[use]) == self._iterations.get(scan)
+
     def only_unstacks(self, value: Value) -> bool:
         """Returns whether the value is taken from a stack, or is a slice on the way to that."""
         if value.producer and value.producer.kind == kinds.SLICE and value not in self.unstacked:
