@@ -3,6 +3,7 @@
 from . import passes as passes
 from . import sharding as sharding
 from . import testing as testing
+from .analysis.plan_records import SweepRow as SweepRow
 from .analysis.schema import Collective as Collective
 from .analysis.schema import FinalSharding as FinalSharding
 from .analysis.schema import Finding as Finding
@@ -30,6 +31,8 @@ from .api.load import loads as loads
 from .api.program import Program as Program
 from .api.shard import resolve as resolve
 from .api.shard import shard as shard
+from .api.sweep import Sweep as Sweep
+from .api.sweep import sweep as sweep
 from .cost.hardware import Hardware as Hardware
 from .cost.memory import Memory as Memory
 from .model.model import Value as Value

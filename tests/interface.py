@@ -102,6 +102,7 @@ def json_keys():
         "check --json": verdicts_json(tz.check(source, sharded)),
         "explain --json": report.to_dict(),
         "explain --against --json, each change": list(map(asdict, changes)),
+        "sweep --json": tz.sweep(source, 2).to_dict(),
         "Resolution.to_dict": sharded.resolution.to_dict(),
     }
     for name, record in records.items():

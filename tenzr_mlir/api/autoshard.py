@@ -3,12 +3,17 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
+from tenzr_mlir.api.measured_choice import MeasuredChoice
 from tenzr_mlir.api.model_to_plan import ModelToPlan, Target
+from tenzr_mlir.api.plan_comparison import compare
 from tenzr_mlir.api.plan_refusal import refusal
-from tenzr_mlir.api.plan_summary import comparison, describe_idle_axes, finished_plan
+from tenzr_mlir.api.plan_summary import describe_idle_axes, finished_plan
 from tenzr_mlir.cost.hardware import Hardware
 from tenzr_mlir.plan.plan import Plan
-from tenzr_mlir.support.errors import warn
+from tenzr_mlir.report.plans import comparison_text, measured_lines
+from tenzr_mlir.sharding.coercion import is_integer
+from tenzr_mlir.support.errors import TenzrError, quote, warn
+from tenzr_mlir.support.files import PathLike, check_writable, write_file
 from tenzr_mlir.xla.platforms import Compiler
 
 
@@ -29,6 +34,8 @@ def autoshard(
     strategy: Mapping[str, int] | Literal["search"] | None = None,
     remat: bool = True,
     offload: bool = True,
+    measure: int | None = None,
+    html: PathLike | None = None,
 ) -> Plan:
     """Finds a fast, short and lean plan by the model of time. The same input gives the same plan.
 
@@ -62,18 +69,36 @@ def autoshard(
         remat: Whether to choose what the layers save for the backward pass, and in how many pieces
             the head runs. With False, both stay as the source or a pinned plan has them.
         offload: Whether optimizer state may go to host memory if no other plan fits.
+        measure: Run so many of the best plans on the devices at hand, with seeded inputs, and take
+            the fastest. One that runs out of memory loses. The comment then has the measured times.
+        html: A file for a page that shows the winner beside the alternatives, and why each lost.
     """
     say = progress or (lambda _: None)
     target = Target.of(hardware, memory_limit, compiler)
+    if measure is not None and not (is_integer(measure) and measure > 0):
+        raise TenzrError(f"measure is how many plans to run, such as 3; not {quote(measure)}.")
+    if html is not None:
+        check_writable(html)
     model = ModelToPlan(
         source, pinned, args_from, dims, arguments_only, microbatches, batch_args, remat, offload
     )
-    outcome = model.problem(mesh, target, strategy, say).solve(say)
+    problem = model.problem(mesh, target, strategy, say)
+    measured_choice = MeasuredChoice(problem, measure, say) if measure else None
+    outcome, runs = problem.solve(say), None
     if not outcome.fits:
         raise refusal(outcome)
-    say(comparison(outcome.search, outcome.chosen))
+    if measured_choice:
+        outcome, runs = measured_choice.choose(outcome)
+
+    comparison = compare(model.name, outcome, runs, estimates_recipes=html is not None)
+    say(comparison_text(comparison))
     if idle := describe_idle_axes(outcome.chosen):
         say(idle)
     for caveat in (caveats := model.caveats(outcome)):
         warn(caveat)
-    return finished_plan(outcome, model.pins, caveats)
+    plan = finished_plan(outcome, model.pins, [*measured_lines(comparison), *caveats])
+    if html is not None:
+        from tenzr_mlir.report.html.plans import plans_page  # it imports Jinja
+
+        write_file(html, plans_page(comparison, plan).encode())
+    return plan

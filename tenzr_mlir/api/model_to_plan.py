@@ -6,6 +6,8 @@ outcome = model.problem(64, Target.of("h100"), strategy=None, say=print).solve(p
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from tenzr_mlir.analysis.throughput import batch_named_by
@@ -87,6 +89,7 @@ class ModelToPlan:
         batch_args: str | None = None,
         remat: bool = True,
         offload: bool = True,
+        is_in_sweep: bool = False,
     ) -> None:
         artifact = artifact_of(load(source))
         self._module = artifact.parse()
@@ -112,9 +115,12 @@ class ModelToPlan:
             artifact = replace(artifact, code=to_bytecode(module))
         self._artifact, self._dims, self._batch_args = artifact, dims or {}, batch_args
         self._arguments_only, self._may_offload = arguments_only, offload
+        self.name = Path(artifact.name).name if artifact.name else "The model"
+        self._is_in_sweep = is_in_sweep
         self._symbols = symbols_of(module, artifact.export_signature)
         self._manual_mesh = self._find_manual_mesh()
         self._analyses: dict[Hashable, _Analysis] = {}
+        self._warn_once = cache(warn)
 
     def problem(
         self, mesh: Any, target: Target, strategy: object, say: Callable[[str], None]
@@ -171,6 +177,7 @@ class ModelToPlan:
             arguments_only,
             wants_solver=strategy == SEARCH,
             is_mesh_free=not (is_tied or named_axes(hardware)),
+            is_in_sweep=self._is_in_sweep,
         )
         stages = [planning]
         if self._may_offload and not (arguments_only or self._symbols):
@@ -194,7 +201,7 @@ class ModelToPlan:
         start = with_whole_kernels(start, module)
         if pins.plan is not None or start.kernels:  # a slip in a pinned rule should show at once
             for note in apply_to_copy(self._artifact, without_rewrites(start))[1].notes:
-                warn(note)
+                self._warn_once(note)
         return without_memory_kinds(start)  # the scorer adds them, once a plan has its shardings
 
     def _guessed_dims(self, mesh: Mesh, limit: int | None) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""What `autoshard` says of its answer: the table of the plans that it weighed, and the comment."""
+"""What `autoshard` says of its answer: the comment of the plan, and its warnings."""
 
 from collections.abc import Iterable, Iterator
 
@@ -12,79 +12,12 @@ from tenzr_mlir.model.types import describe_bytes
 from tenzr_mlir.passes.read_structure import StepGraph
 from tenzr_mlir.plan.labels import STRATEGY
 from tenzr_mlir.plan.plan import Plan, revised, without_rewrites
-from tenzr_mlir.planner.options import Option
-from tenzr_mlir.planner.scoreboard import REVIEWABLE_LINES, Candidate, Scoreboard, lines_of
-from tenzr_mlir.planner.search import Search
-from tenzr_mlir.report.text_width import aligned
+from tenzr_mlir.planner.scoreboard import Candidate
 from tenzr_mlir.report.words import describe_hardware, describe_seconds
-from tenzr_mlir.sharding.mesh import describe_mesh
 from tenzr_mlir.sharding.spec import named_axes
 from tenzr_mlir.sharding.sub_axes import axis_name
 from tenzr_mlir.support.errors import plural, quote, some
 from tenzr_mlir.xla.backend import CompiledModule
-
-_OVER = "over the memory limit"
-
-
-def comparison(search: Search, chosen: Candidate) -> str:
-    """Returns the usual recipes and the scored plans side by side. A ~ marks the quick cost."""
-    board = search.board
-    headings = ["Plan", "Mesh", "Step time", "Estimated peak", "Lines"]
-    # All the forms of an option write the same rules, and stand together.
-    options = [candidate.option for candidate in board.candidates.values()]
-    scored = {option.write for option in options if not option.rewrites}
-    rows = {o.write: [] if o.write in scored else [_quick_row(o, search)] for o in search.recipes}
-    for candidate in board.candidates.values():
-        rows.setdefault(candidate.option.write, []).append(_row(candidate, board, chosen))
-    table = [[*headings, "Compiled", ""], *(row for alike in rows.values() for row in alike)]
-    if not any(row[-2] for row in table[1:]):
-        table = [[*row[:-2], row[-1]] for row in table]
-    return "\n".join(aligned(list(map(tuple, table)), right=(2, 3, 4), width=None))
-
-
-def _quick_row(option: Option, search: Search) -> list[str]:
-    cost = option.cost
-    assert option.placement is not None
-    peak = round(cost.peak)
-    return [
-        option.name,
-        describe_mesh(option.placement.mesh),
-        f"~{describe_seconds(cost.seconds)}",
-        f"~{describe_bytes(peak)}",
-        "",
-        "",
-        _memory_verdict(search.board, peak, search.expected_peak(option)),
-    ]
-
-
-def _row(candidate: Candidate, board: Scoreboard, chosen: Candidate) -> list[str]:
-    seconds, estimated, *_ = candidate.estimated
-    footprint = candidate.verdict.footprint if candidate.verdict else estimated
-    compiled = ""
-    if isinstance(footprint, CompiledModule):
-        time = f"{describe_seconds(candidate.seconds)}, " if footprint.schedule else ""
-        compiled = time + describe_bytes(footprint.memory.peak)
-    verdict = _memory_verdict(board, footprint.memory.peak, board.peak(candidate))
-    is_long = candidate.option.placement is None and lines_of(candidate.plan) > REVIEWABLE_LINES
-    if candidate is chosen:
-        verdict = "chosen"
-    elif is_long and candidate.seconds < chosen.seconds:
-        verdict = verdict or "too long for its gain"
-    return [
-        candidate.name,
-        describe_mesh(candidate.plan.mesh),
-        describe_seconds(seconds),
-        describe_bytes(estimated.memory.peak),
-        str(lines_of(candidate.plan)),
-        compiled,
-        verdict,
-    ]
-
-
-def _memory_verdict(board: Scoreboard, peak: float, with_margin: float) -> str:
-    if board.is_over(peak):
-        return _OVER
-    return "too near the memory limit" if board.is_over(with_margin) else ""
 
 
 def finished_plan(outcome: Outcome, pins: Pins, notes: Iterable[str]) -> Plan:

@@ -274,16 +274,16 @@ def auto(
     mesh: str | None = option(
         "AXIS=SIZE,...", "The mesh; or a number of devices, to choose its shape."
     ),
-    strategy: str | None = option(
-        "DEGREE=N,...", "Pin degrees, as fsdp=2,tensor=4; or `search`, to add the solver's plans."
-    ),
+    strategy: str | None = options.STRATEGY,
     plan: Path | None = option("PINNED", "Rules to plan around."),
     args_from: Path | None = option("PLAN", "Pin those of its argument rules that apply here."),
     arguments_only: bool = Option(False, "--arguments-only", help="Write no rules for values."),
     output: Path | None = options.PLAN_OUTPUT,
-    microbatches: int | None = option("N", "By default the fastest number that fits.", min=1),
-    no_remat: bool = Option(False, "--no-remat", help="Keep the model's own remat and head."),
-    no_offload: bool = Option(False, "--no-offload", help="Never put state in host memory."),
+    html: Path | None = option("FILE", "Also write a page of the plans, and why each lost."),
+    measure: int | None = option("N", "Run the N best plans here, and take the fastest.", min=1),
+    microbatches: int | None = options.MICROBATCHES,
+    no_remat: bool = options.NO_REMAT,
+    no_offload: bool = options.NO_OFFLOAD,
     batch_args: str | None = options.BATCH,
     memory_limit: str | None = options.MEMORY_LIMIT,
     compiler: Literal["gpu", "cpu", "none"] | None = options.COMPILER,
@@ -297,7 +297,9 @@ def auto(
 ) -> None:
     """Find a plan. Progress goes to standard error."""
     read = [plan, args_from, parsing.cluster_file(hardware), *parsing.import_modules(imports)]
-    Outputs(model, read, force).add_plan(output)
+    files = Outputs(model, read, force)
+    files.add_plan(output)
+    files.add(html, outputs.PAGE)
     pinned = tz.Plan.load(plan) if plan else None
     shared = tz.Plan.load(args_from) if args_from else None
     devices = parsing.mesh_to_plan(mesh, pinned or shared)
@@ -318,8 +320,64 @@ def auto(
         strategy=parsing.parse_strategy(strategy),
         remat=not no_remat,
         offload=not no_offload,
+        measure=measure,
+        html=html,
     )
     outputs.write_plan(found, output)
+
+
+@app.command()
+def sweep(
+    model: Path = options.MODEL,
+    devices: str = option("N,...", "The numbers of devices, such as 8,16,32.", default=...),
+    hardware: str | None = option("NAME,...", "Presets or clusters' files, such as h100,b200."),
+    as_json: bool = options.JSON,
+    html: Path | None = option("FILE", "Also write a page, with the throughput plotted."),
+    strategy: str | None = options.STRATEGY,
+    microbatches: int | None = options.MICROBATCHES,
+    no_remat: bool = options.NO_REMAT,
+    no_offload: bool = options.NO_OFFLOAD,
+    batch_args: str | None = options.BATCH,
+    memory_limit: str | None = options.MEMORY_LIMIT,
+    compiler: Literal["gpu", "cpu", "none"] = Option(
+        "none", help="Which of XLA's compilers checks each row. With none, the estimate is used."
+    ),
+    flops: float | None = options.FLOPS,
+    bandwidth: str | None = options.BANDWIDTH,
+    latency: float | None = options.LATENCY,
+    dims: list[str] = options.DIMS,
+    imports: list[str] = options.IMPORTS,
+    force: bool = options.FORCE,
+) -> None:
+    """Find the best plan for each hardware and number of devices, to choose a cluster."""
+    from tenzr_mlir.api.sweep import named_after_file
+    from tenzr_mlir.report.sweep import sweep_text
+
+    names = [None] if hardware is None else [name.strip() for name in hardware.split(",")]
+    read = [*map(parsing.cluster_file, names), *parsing.import_modules(imports)]
+    Outputs(model, read, force).add(html, outputs.PAGE)
+    counts = parsing.parse_devices(devices)
+    machines = [parsing.hardware_of(name, flops, bandwidth, latency) for name in names]
+    found = tz.sweep(
+        parsing.open_model(model),
+        counts,
+        list(map(named_after_file, machines, names)),
+        memory_limit=memory_limit,
+        dims=parsing.parse_dims(dims),
+        progress=Terminal(stderr=True).say,
+        compiler=compiler,
+        microbatches=microbatches,
+        batch_args=batch_args,
+        strategy=parsing.parse_strategy(strategy),
+        remat=not no_remat,
+        offload=not no_offload,
+    )
+    if html:
+        write_file(html, found.to_html().encode())
+    if as_json:
+        write_json(found.to_dict())
+    else:
+        Terminal().say(sweep_text(found, Terminal().width))
 
 
 @app.command("plan")

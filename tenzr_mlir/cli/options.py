@@ -41,6 +41,13 @@ INPUTS = repeatable(
 IGNORE = repeatable("PATTERN", "Tensors of the inputs that the model does not take, to leave out.")
 SEED = option("N", "For inputs that are not given.", default=0, min=0)
 
+STRATEGY = option(
+    "DEGREE=N,...", "Pin degrees, as fsdp=2,tensor=4; or `search`, to add the solver's plans."
+)
+MICROBATCHES = option("N", "By default the fastest number that fits.", min=1)
+NO_REMAT = Option(False, "--no-remat", help="Keep the model's own remat and head.")
+NO_OFFLOAD = Option(False, "--no-offload", help="Never put state in host memory.")
+
 MEMORY_LIMIT = option("SIZE", "Of one device's peak, such as 16GiB, or none.")
 COMPILER = Option(None, help="Which of XLA's compilers to ask. With none, the estimate is used.")
 HARDWARE = option("NAME", "Such as h100 or tpu-v5p, or a cluster's TOML file.")

@@ -72,6 +72,11 @@ def parse_mesh(text: str) -> dict[str, int]:
     return _pairs(text, "--mesh", "AXIS=SIZE", parse_count)
 
 
+def parse_devices(text: str) -> list[int]:
+    with located("--devices"):
+        return [parse_count(entry.strip()) for entry in text.split(",")]
+
+
 def parse_strategy(text: str | None) -> dict[str, int] | Literal["search"] | None:
     if text is None:
         return None

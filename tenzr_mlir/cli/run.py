@@ -3,30 +3,31 @@
 import os
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from tenzr_mlir.api.compiled_step import CompiledStep
 from tenzr_mlir.api.feed import Feed
 from tenzr_mlir.api.load import load
-from tenzr_mlir.api.program import Program, dispatcher_of
+from tenzr_mlir.api.program import Program
 from tenzr_mlir.cli.outputs import Outputs, refusal
 from tenzr_mlir.ir.ops import nested_ops
 from tenzr_mlir.kernels.targets import is_kernel, target_of
-from tenzr_mlir.model.types import describe_type, element_bytes
+from tenzr_mlir.model.types import describe_type
 from tenzr_mlir.report.groups import unique_paths
 from tenzr_mlir.report.terminal import Terminal
 from tenzr_mlir.runtime import tensor_files
 from tenzr_mlir.runtime.comparing import default_tolerance, widened
 from tenzr_mlir.runtime.devices import Cluster, devices_needed, provide_devices
-from tenzr_mlir.runtime.dtypes import is_key, stored_type, to_jax, without_key_type
+from tenzr_mlir.runtime.dtypes import stored_type, without_key_type
 from tenzr_mlir.runtime.replicas import Disagreement, compare_replicas
-from tenzr_mlir.runtime.runner import reading_results, wait_for
+from tenzr_mlir.runtime.runner import reading_results
 from tenzr_mlir.sharding.named import undivided, ways
 from tenzr_mlir.support.errors import TenzrError, plural, quote, some, warn
 
@@ -123,46 +124,27 @@ def check_replaceable(output: Path, program: Program, outputs: Outputs) -> None:
 
 def _execute(program: Program, feed: Feed, seed: int, repeat: int | None) -> list[Any]:
     """Compiles and runs the program, after `repeat` timed runs, and returns its results."""
-    runner = dispatcher_of(program).runner_for()
-    started = time.perf_counter()
-    compiled, shardings = runner.compile(feed.shapes)
-    compile_time = time.perf_counter() - started
-    has_sub_byte = any(element_bytes(arg.dtype, 1) != 1 for arg in program.arguments)
-
-    def step(inputs: list[Any]) -> list[Any]:
-        # In jax 0.10, a function that was compiled ahead of time refuses every sub-byte array.
-        return wait_for(runner.run_flat(inputs) if has_sub_byte else compiled(*inputs))
-
-    with runner.settings():
-        inputs = [
-            _placed(feed.tensor(number, seed), feed.dtypes[number], sharding)
-            for number, sharding in enumerate(shardings)
-        ]
+    step = CompiledStep(program, feed, seed)
+    with step.runner.settings():
+        inputs = step.inputs()
         if repeat:
             # The first run only warms up.
             _, *times = (_milliseconds(step, inputs, program) for _ in range(repeat + 1))
             Terminal(stderr=True).say(
-                f"Compile time {compile_time:.3f} s. Step time {statistics.median(times):.3f} ms, "
+                f"Compile time {step.compile_seconds:.3f} s. "
+                f"Step time {statistics.median(times):.3f} ms, "
                 f"the median of {plural(repeat, 'run')}; the least {min(times):.3f} ms."
             )
-        return step(inputs)
+        return step.run(inputs)
 
 
-def _milliseconds(step: Callable[[list[Any]], Any], inputs: list[Any], program: Program) -> float:
+def _milliseconds(step: CompiledStep, inputs: list[Any], program: Program) -> float:
     """Times one step. It gets copies of the arrays that it donates, since those are used again."""
     pairs = zip(inputs, program.arguments, strict=True)
     copies = jax.block_until_ready([array.copy() if arg.donated else array for array, arg in pairs])
     started = time.perf_counter()
-    step(copies)
+    step.run(copies)
     return (time.perf_counter() - started) * 1e3
-
-
-def _placed(stored: tensor_files.Stored, dtype: Any, sharding: Any) -> Any:
-    """Returns the tensor on the devices. Each process reads only its own devices' shards."""
-    array = jax.make_array_from_callback(stored.shape, sharding, cast(Any, stored.read))
-    if is_key(dtype):
-        return jax.device_put(to_jax(array, dtype), sharding)
-    return array.block_until_ready()  # so that its host copy goes before the next is read
 
 
 def _report_copies(key: str, dtype: Any, copies: Disagreement) -> None:

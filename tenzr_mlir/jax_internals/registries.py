@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from jax._src import checkify, distributed, effects
+from jax._src import checkify, distributed, effects, xla_bridge
 from jax.extend.core import Primitive
 
 
@@ -28,3 +28,8 @@ def single_device_effects(ordered_effects: Iterable[Any]) -> list[Any]:
 def process_count() -> int:
     """Returns the number of processes. `jax.process_count` would start the backends."""
     return int(distributed.global_state.num_processes or 1)
+
+
+def has_started_backends() -> bool:
+    """Returns whether JAX has taken its devices. Any public way to ask would make it take them."""
+    return bool(xla_bridge.backends_are_initialized())

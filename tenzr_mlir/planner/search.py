@@ -8,7 +8,7 @@ expected of the rest. The search ends when nothing else can win, or when its bud
 import heapq
 import math
 from collections.abc import Iterable, Iterator
-from itertools import count
+from itertools import count, islice
 
 from tenzr_mlir.planner.corrections import Corrections
 from tenzr_mlir.planner.ladder import Ladder
@@ -64,6 +64,19 @@ class Search:
         if not board.fitting() and board.compile_errors:
             raise board.compile_errors[0]
         return board.choose(board.fitting()) if board.fitting() else None
+
+    def best_few(self, wanted: int) -> list[Candidate]:
+        """After `best`, returns so many plans that fit, however slow the last must be."""
+        board = self.board
+        while True:  # each round gives a verdict, and a plan gets only one
+            while self._may_estimate(wanted) and (choice := self._next_option(reach=math.inf)):
+                self._estimate(*choice)
+            hopeful = filter(board.may_fit, board.candidates.values())
+            best = list(islice(board.ranked(hopeful), wanted))
+            if (unjudged := next((c for c in best if not c.verdict), None)) is None:
+                return best
+            board.judge(unjudged)
+            self._learn_memory(unjudged)
 
     def is_promising(self) -> bool:
         """Whether the quick cost expects any option to fit."""
@@ -172,11 +185,11 @@ class Search:
                 self._least_share = min(self._least_share, share or 1)
                 yield ladder
 
-    def _next_option(self) -> tuple[Ladder, Option] | None:
+    def _next_option(self, reach: float = _RANKING_ERROR) -> tuple[Ladder, Option] | None:
         """Returns the best that is expected to fit, if it may beat the plans so far."""
         board, corrections, hopeful = self.board, self._corrections, self._hopeful()
         least_estimate = min((c.estimated.seconds for c in hopeful), default=math.inf)
-        best, best_rank = None, least_estimate / corrections.least_time_ratio * _RANKING_ERROR
+        best, best_rank = None, least_estimate / corrections.least_time_ratio * reach
         ladders: Iterable[Ladder] = self._ladders
         while True:
             for ladder in ladders:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Sequence
+from itertools import chain, islice, zip_longest
 
 from rich import get_console
 from rich.cells import cell_len, chop_cells
@@ -73,3 +74,33 @@ def aligned(rows: Sequence[Sequence[str]], right: Collection[int], width: int | 
         return padding + text if column in right else text + padding
 
     return [_GAP.join(map(padded, row, range(len(row)))).rstrip() for row in rows]
+
+
+def aligned_by_wrapping(
+    rows: Sequence[Sequence[str]], right: Collection[int], width: int, wrapping: Sequence[int]
+) -> list[list[str]]:
+    """Returns the lines of each row. The `wrapping` columns take more lines, and lose no text."""
+    widths = [max(cell_len(printable(c)) for c in column) for column in zip(*rows, strict=True)]
+    fixed = sum(size for column, size in enumerate(widths) if column not in wrapping)
+    room = width - fixed - len(_GAP) * (len(widths) - 1)
+    narrowed = _shrunk([widths[column] for column in wrapping], room, _NARROWEST)
+    limits = dict(zip(wrapping, narrowed, strict=True))
+    split = [
+        [_wrapped_cell(c, limits[n]) if n in limits else [c] for n, c in enumerate(row)]
+        for row in rows
+    ]
+    lines_of_rows = [list(zip_longest(*cells, fillvalue="")) for cells in split]
+    lines = iter(aligned(list(chain.from_iterable(lines_of_rows)), right, None))
+    return [list(islice(lines, len(of_row))) for of_row in lines_of_rows]
+
+
+def _wrapped_cell(text: str, width: int) -> list[str]:
+    """Breaks after a space or a comma, since a mesh has no spaces. Later lines are indented."""
+    lines = [""]
+    for word in re.split(r"(?<=[ ,])(?! )", printable(text)):
+        is_long = cell_len(word.rstrip()) > width - len(_GAP) and cell_len(text) > width
+        for piece in chop_cells(word, width - len(_GAP)) if is_long else [word]:
+            if cell_len((lines[-1] + piece).rstrip()) > width:
+                lines.append(_GAP)
+            lines[-1] += piece
+    return [line.rstrip() for line in lines]

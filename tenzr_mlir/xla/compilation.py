@@ -1,11 +1,7 @@
 """One run of the worker: the module that it is given, and what it leaves behind."""
 
 import os
-import pickle
 import re
-import signal
-import subprocess
-import sys
 from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
@@ -31,6 +27,7 @@ from tenzr_mlir.sharding.hlo_sharding import parse_hlo_shardings
 from tenzr_mlir.sharding.spec import is_open
 from tenzr_mlir.support.errors import TenzrError
 from tenzr_mlir.support.files import scratch_folder
+from tenzr_mlir.support.worker_process import WorkerCrash, ask_worker
 from tenzr_mlir.xla import worker
 from tenzr_mlir.xla.backend import CompiledModule, CompileError
 
@@ -100,9 +97,7 @@ def compile_in_worker(
     passes. The back end counts the flops and the collectives in those, and fills them in.
     """
     with scratch_folder() as folder:
-        code = to_bytecode(module.operation)
-        (folder / worker.REQUEST).write_bytes(pickle.dumps((code, request)))
-        answer = _run_worker(folder, flags, "GPUs" if request.gpu_topology else "CPU devices")
+        answer = _run_worker(to_bytecode(module.operation), request, folder, flags)
         after_pass = {
             name: _read_dump(folder, f"*.after_{name}.*.txt", f"the module after {name}")
             for name in request.dumped_passes
@@ -122,33 +117,21 @@ def compile_in_worker(
     return compiled, after_pass
 
 
-def _run_worker(folder: Path, flags: Sequence[str], devices: str) -> dict[str, Any]:
+def _run_worker(
+    code: bytes, request: worker.Request, folder: Path, flags: Sequence[str]
+) -> dict[str, Any]:
     # The caller's own flags for dumps would change the text that is read here.
     given = re.sub(r"--xla_dump\S*", "", os.environ.get("XLA_FLAGS", ""))
-    settings = {
-        "PYTHONPATH": os.pathsep.join(sys.path),
-        "JAX_PLATFORMS": "cpu",
-        "XLA_FLAGS": " ".join([*flags, given]).strip(),
-    }
-    finished = subprocess.run(
-        [sys.executable, "-P", "-m", worker.__name__, str(folder)],
-        env=os.environ | settings,
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        encoding="utf-8",
-        errors="replace",
-    )
-    if (status := finished.returncode) == 0:
-        answer: dict[str, Any] = pickle.loads((folder / worker.ANSWER).read_bytes())
+    settings = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": " ".join([*flags, given]).strip()}
+    try:
+        answer: dict[str, Any] = ask_worker(worker.__name__, (code, request), folder, settings)
+    except WorkerCrash as crash:
+        problem, cause = f"crashed ({crash.ending}) while compiling", crash.cause
+    else:
         if "error" not in answer:
             return answer
         problem, cause = "cannot compile the program", answer["error"]
-    else:
-        lines = finished.stderr.strip().splitlines() or ["it left no message"]
-        ending = f"status {status}" if status > 0 else signal.strsignal(-status)
-        problem = f"crashed ({ending}) while compiling"
-        # The log line of a failed CHECK starts with F, for fatal.
-        cause = next((line for line in lines if line.startswith("F")), lines[-1])
+    devices = "GPUs" if request.gpu_topology else "CPU devices"
     raise CompileError(
         f"XLA {problem} for {devices}: {cause.strip()[:_MAX_MESSAGE]}\n"
         "  The estimate needs no compile."

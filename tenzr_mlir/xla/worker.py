@@ -2,19 +2,16 @@
 
 Usage: python -m tenzr_mlir.xla.worker FOLDER
 
-It reads a pickled REQUEST from the folder, and leaves XLA's dumps and a pickled ANSWER there. A
-process of its own lets it choose any number of devices and any flags, and keeps a crash in XLA away
-from the caller.
+It leaves XLA's dumps in the folder, beside its answer. A process of its own lets it choose any
+number of devices and any flags, and keeps a crash in XLA away from the caller.
 """
 
-import pickle
-import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tenzr_mlir.jax_internals.extensions import any_ffi_handler, compile_for_topology
+from tenzr_mlir.support.worker_process import serve
 
-REQUEST, ANSWER = "request.pickle", "answer.pickle"
 PARTITIONED = "spmd-partitioning"
 """After this pass, collectives still have the model's dtypes."""
 SIMPLIFIED = "while-loop-trip-count-annotator"
@@ -33,11 +30,17 @@ class Request(NamedTuple):
     """The targets that the CPU's compiler must accept, though it has no such kernels."""
 
 
-def _answer(folder: Path) -> dict[str, Any]:
+def _answer(asked: tuple[bytes, Request], folder: Path) -> dict[str, Any]:
+    try:
+        return _compile(*asked, folder)
+    except Exception as error:
+        return {"error": str(error)}
+
+
+def _compile(code: bytes, request: Request, folder: Path) -> dict[str, Any]:
     import jax
 
     jax.config.update("jax_platforms", "cpu")
-    code, request = pickle.loads((folder / REQUEST).read_bytes())
     compile = _compile_for_gpus if request.gpu_topology else _compile_for_cpus
     executable = compile(code, request, _options(folder, request))
     stats = executable.get_compiled_memory_stats()
@@ -96,8 +99,4 @@ def _serialized(op_shardings: list[Any] | None) -> list[bytes]:
 
 
 if __name__ == "__main__":
-    try:
-        answer = _answer(Path(sys.argv[1]))
-    except Exception as error:
-        answer = {"error": str(error)}
-    Path(sys.argv[1], ANSWER).write_bytes(pickle.dumps(answer))
+    serve(_answer)
