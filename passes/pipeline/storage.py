@@ -13,6 +13,7 @@ import math
 from collections.abc import Sequence
 
 from tenzr_mlir.ir.bindings import SsaValue, ir
+from tenzr_mlir.ir.op_kinds import BARRIER
 from tenzr_mlir.ir.values import shape_of
 from tenzr_mlir.passes.microbatching import loop_ops
 from tenzr_mlir.passes.microbatching.manual import ManualRegion
@@ -32,7 +33,11 @@ class Storage:
         return self._exchanged(by_stage, is_returning=False)
 
     def from_stages(self, stacks: Sequence[SsaValue]) -> list[SsaValue]:
-        in_order = self._exchanged(list(map(self._by_stage, stacks)), is_returning=True)
+        stacks = list(map(self._by_stage, stacks))
+        if self._schedule.interleave > 1:
+            # XLA would merge a gradient's scatter into the chunks' slices, and so all-reduce it.
+            stacks = [loop_ops.create(BARRIER, [stack.type], [stack]).result for stack in stacks]
+        in_order = self._exchanged(stacks, is_returning=True)
         return [self._resized(stack, self._schedule.layers) for stack in in_order]
 
     def _by_stage(self, stack: SsaValue) -> SsaValue:
@@ -48,10 +53,10 @@ class Storage:
         in_blocks = loop_ops.reshape(stack, (blocks, old // blocks, *row))
         return loop_ops.reshape(resize(in_blocks, 1, length // blocks), (length, *row))
 
-    def _exchanged(self, stacks: list[SsaValue], is_returning: bool) -> list[SsaValue]:
+    def _exchanged(self, stacks: Sequence[SsaValue], is_returning: bool) -> list[SsaValue]:
         size = self._schedule.chunk_size
         if self._schedule.interleave == 1 or not stacks:
-            return stacks
+            return list(stacks)
         region = ManualRegion(self._mesh, [self._axis])
         with ir.InsertionPoint(region.body):
             stage, steps = region.position(self._axis), []

@@ -34,6 +34,7 @@ class Totals:
             axis,
             data_axes,
         )
+        self._rows = schedule.interleave * schedule.chunk_size
         self._is_by_layer: dict[Output, bool] = {}
 
     def allocate(self, output: Output, is_by_layer: bool) -> None:
@@ -43,7 +44,7 @@ class Totals:
             element_type(output.total),
         )
         if is_by_layer:
-            shape[0] = schedule.interleave * schedule.chunk_size
+            shape[0] = self._rows + bool(output.combiner)
         if output.dim is not None:
             shape[output.dim] = schedule.microbatches if is_by_layer else schedule.rounds
         if output.combiner:
@@ -59,7 +60,11 @@ class Totals:
         self, output: Output, part: SsaValue, row: SsaValue, microbatch: SsaValue, counts: SsaValue
     ) -> None:
         part = loop_ops.convert(part, element_type(output.total))
-        if output.dim is None:  # with a reshape in between, XLA would not update it in place
+        if output.combiner:
+            # With a select or a reshape in it, XLA would split the update into two kernels. So an
+            # idle tick adds to a spare row.
+            self._update(output, part, {0: ops.select(counts, row, ops.index(self._rows))}, None)
+        elif output.dim is None:
             self._update(output, part, {0: row}, counts)
         else:
             part = loop_ops.reshape(part, (1, *shape_of(output.part)[1:]))
@@ -77,16 +82,22 @@ class Totals:
         return joined | dict(zip(stacks, in_order, strict=True))
 
     def _update(
-        self, output: Output, part: SsaValue, starts: Mapping[int, SsaValue], counts: SsaValue
+        self,
+        output: Output,
+        part: SsaValue,
+        starts: Mapping[int, SsaValue],
+        counts: SsaValue | None,
     ) -> None:
         total = self.state[output]
         old = loop_ops.dynamic_slice(total, starts, shape_of(part)) if starts else total
         new = loop_ops.binary(output.combiner, old, part) if output.combiner else part
-        new = ops.select(counts, new, old)
+        new = new if counts is None else ops.select(counts, new, old)
         self.state[output] = loop_ops.update_slice(total, new, starts) if starts else new
 
     def _give(self, output: Output) -> None:
         total, stage, data, dim = self.state[output], [self._axis], self._data_axes, output.dim
+        if self._is_by_layer[output]:
+            total = ops.truncated(total, 0, self._rows)
         shape, split = (1, *shape_of(total)), {0: [*data, *stage] if output.combiner else stage}
         if self._is_by_layer[output]:
             if output.combiner:

@@ -86,7 +86,9 @@ _BESIDE_A_SPARE_AXIS = {
 class Layout:
     """The sharding of any activation. Without a table, nothing is split."""
 
-    def __init__(self, table: Activations | None, mesh: Mesh, of_embedding: Axes = ()) -> None:
+    def __init__(
+        self, table: Activations | None, mesh: Mesh, of_embedding: Axes = (), stages: int = 1
+    ) -> None:
         """The table names no logical axes. `of_embedding` are those that split its width."""
         given = table.axes if table else {}
         batch, sequence, features, heads, experts = (
@@ -100,7 +102,8 @@ class Layout:
             Kind.SEQUENCE: sequence,
         }
         self._whole_features = prime_axes(mesh, dict.fromkeys(axis.name for axis in features))
-        self._of_embedding = without(of_embedding, features)
+        # A pipeline gathers the weights before the step, and its stages are no spare devices.
+        self._of_embedding = without(of_embedding, features) if stages == 1 else ()
         outside = dict(self.axes)
         gathered = outside | {Kind.SEQUENCE: without(sequence, features)}
         halfway = gathered | {Kind.FEATURE: heads or features}
@@ -118,7 +121,7 @@ class Layout:
             },
         }
         of_tokens = without(batch + sequence, features)
-        spare = mesh.size // num_shards({*batch, *sequence, *features, *experts})
+        spare = mesh.size // stages // num_shards({*batch, *sequence, *features, *experts})
         self._spelled_out = dict(_BESIDE_A_SPARE_AXIS) if spare > 1 and of_tokens else {}
         # XLA reduces a gradient along the spare axis if that can stand in for the devices of the
         # sum. Otherwise it finds a reduce-scatter by itself. With replicas of the weights it

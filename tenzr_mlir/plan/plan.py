@@ -82,6 +82,7 @@ class Plan:
     activations: Activations | None
     kernels: tuple[KernelRule, ...]
     microbatches: Any
+    pipeline: Any
     compiler_options: CompilerOptions
     axes: Mapping[str, tuple[Axis, ...]]
     unmatched: str

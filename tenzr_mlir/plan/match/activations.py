@@ -15,6 +15,7 @@ from tenzr_mlir.plan.plan import Plan, physical_activations
 from tenzr_mlir.plan.resolution import Placement, RuleMatch
 from tenzr_mlir.plan.rules import Specs
 from tenzr_mlir.sharding import Mesh, PartitionSpec
+from tenzr_mlir.sharding.mesh import axis_sizes
 from tenzr_mlir.structure.boundaries import Crossing
 from tenzr_mlir.structure.kinds import Kind, KindedShape
 from tenzr_mlir.support.errors import TenzrError, plural
@@ -56,7 +57,8 @@ def match_activations(
     """Refuses a table that names a dimension which the step lacks. `taken` has the rules' wins."""
     table = physical_activations(plan)
     assert table is not None
-    layout = Layout(table, plan.mesh, _axes_of_embedding(anchors, arguments, plan.mesh))
+    stages = axis_sizes(plan.mesh).get(plan.pipeline.axis, 1) if plan.pipeline else 1
+    layout = Layout(table, plan.mesh, _axes_of_embedding(anchors, arguments, plan.mesh), stages)
     spec_of = cache(partial(to_spec, plan.mesh))
     notes = [] if table.optional else list(_check_dimensions(layout, anchors))
     if table.heads and not table.optional:
