@@ -99,10 +99,12 @@ class Microbatches(ReversibleRewrite):
             others += cost.gradient_bytes  # their running total
             return Moment(saved / count, logits / count, activations / count, weights, others)
 
+        repeated = 1 - cost.between_replicas / (cost.weight_traffic or 1)
         return cost.with_moments(in_one_pass)._replace(
             per_pass=(cost.per_pass + cost.accumulation) * count,
-            weight_traffic=cost.weight_traffic * count,
-            hideable=cost.hideable * count,
+            weight_traffic=cost.weight_traffic * repeated * count,
+            hideable=cost.hideable * repeated * count,
+            update=cost.update + cost.between_replicas,
             passes=cost.passes * count,
         )
 

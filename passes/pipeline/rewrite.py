@@ -14,6 +14,7 @@ from tenzr_mlir.model.tensors import Signature
 from tenzr_mlir.passes.base import Pass
 from tenzr_mlir.passes.microbatching.rewrite import Microbatches
 from tenzr_mlir.passes.options import NUMBER, PATTERN, TEXT, option
+from tenzr_mlir.passes.pipeline.cost import cost_in_stages, staged_step, useful_interleaves
 from tenzr_mlir.passes.pipeline.stages import run_in_stages
 from tenzr_mlir.passes.rewrites import apply_rewrites, recorded_rewrites
 from tenzr_mlir.plan.rewrites import AnalysedStep, Baseline, Rewrite
@@ -46,10 +47,22 @@ class Pipeline(Rewrite):
 
     @classmethod
     def options(cls, step: AnalysedStep, **given: Any) -> list[Self]:
+        """The axis is a strategy's, so the planner asks `tailored`."""
         return []
 
+    @classmethod
+    def tailored(cls, baseline: Baseline) -> Iterator[tuple[Rewrite, Breakdown]]:
+        if (stages := baseline.stages) is None:
+            return
+        useful = useful_interleaves(staged_step(baseline.step).layers, stages.size)
+        for interleave in [stages.interleave] if stages.interleave else useful:
+            if cost := (table := cls(stages.axis, interleave)).estimate(baseline):
+                yield table, cost
+
     def estimate(self, baseline: Baseline) -> Breakdown | None:
-        return None
+        if baseline.stages is None or baseline.stages.axis != self.axis or baseline.cost.passes < 2:
+            return None
+        return cost_in_stages(baseline, self.interleave)
 
     def apply(self, module: ir.Operation, signature: Signature) -> list[str]:
         if "microbatches" not in recorded_rewrites(module):

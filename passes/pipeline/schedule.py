@@ -70,6 +70,18 @@ class Schedule(NamedTuple):
         return min(self.rounds * self.lap, self._lifetime) + 1
 
     @property
+    def shortage(self) -> str:
+        """A clause that says so if there are too few layers, or else ""."""
+        if self.layers < self.stages:
+            return f"{self.stages} stages need as many layers, and the scan has {self.layers}."
+        if self.interleave > (most := -(-self.layers // self.stages)):
+            return (
+                f"interleave = {self.interleave} is more than the {most} of the scan's "
+                f"{self.layers} layers that each of {self.stages} stages has."
+            )
+        return ""
+
+    @property
     def blocks(self) -> int:
         """Into how many equal parts a stack is cut before it is padded, to move no data."""
         return 1 if self.layers % self.stages else self.stages

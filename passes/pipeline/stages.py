@@ -23,7 +23,7 @@ from tenzr_mlir.passes.remat.dead_code import erase_dead_code
 from tenzr_mlir.sharding import PartitionSpec
 from tenzr_mlir.sharding.hints import axis_hint
 from tenzr_mlir.sharding.spec import axes_of
-from tenzr_mlir.support.errors import TenzrError, plural, quote
+from tenzr_mlir.support.errors import TenzrError, quote
 
 SCOPE = "pipeline"
 """That of the ops which the rewrite adds."""
@@ -48,7 +48,8 @@ def run_in_stages(module: ir.Operation, axis: str, interleave: int) -> list[str]
     stages, replicas = mesh.mesh.axis_size(axis), math.prod(map(mesh.mesh.axis_size, data_axes))
     microbatches = attribute(loop, LOOP_COUNT).value // replicas
     schedule = Schedule(stages, microbatches, interleave, layers.layers)
-    check_enough_layers(schedule)
+    if shortage := schedule.shortage:
+        raise TenzrError(f"{FAILURE}: {shortage}")
     for op in statement.ops:
         if op.kind == MANUAL and axis in manual_axes(op.node.op):
             _leave_axis_to_pipeline(op.node.op, axis, describe(op))
@@ -67,15 +68,6 @@ def run_in_stages(module: ir.Operation, axis: str, interleave: int) -> list[str]
     loop.erase()
     erase_dead_code(step_function(module), step.functions)
     return warnings
-
-
-def check_enough_layers(schedule: Schedule) -> None:
-    if schedule.layers < schedule.lap:
-        chunks = f" with interleave = {schedule.interleave}" * (schedule.interleave > 1)
-        raise TenzrError(
-            f"{FAILURE}: its scan has {plural(schedule.layers, 'iteration')}, and "
-            f"{schedule.stages} stages{chunks} need {schedule.lap} at least."
-        )
 
 
 def _leave_axis_to_pipeline(manual: ir.Operation, axis: str, description: str) -> None:

@@ -19,6 +19,8 @@ from tenzr_mlir.sharding.sub_axes import axis_name
 from tenzr_mlir.support.errors import plural, quote, some
 from tenzr_mlir.xla.backend import CompiledModule
 
+_NOTABLE_GAIN = 1.1  # the quick cost cannot tell a smaller one from none
+
 
 def finished_plan(outcome: Outcome, pins: Pins, notes: Iterable[str]) -> Plan:
     """Returns the chosen plan with its comment, which ends in the `notes`."""
@@ -58,6 +60,25 @@ def _comment_lines(outcome: Outcome) -> Iterator[str]:
         )
     if idle := describe_idle_axes(chosen):
         yield idle
+    if gain := describe_gain_of_scanning(outcome):
+        yield gain
+
+
+def describe_gain_of_scanning(outcome: Outcome) -> str:
+    """Returns a sentence on the pipeline that unrolled layers rule out, if it gains enough."""
+    problem, planning, _, chosen = outcome
+    if problem.degrees or not chosen.option.placement:
+        return ""
+    best = planning.best_if_scanned(problem.devices)
+    if best is None or best.placement is None:
+        return ""
+    if (gain := chosen.option.cost.seconds / best.cost.seconds) < _NOTABLE_GAIN:
+        return ""
+    return (
+        f"If its layers were scanned, a pipeline ({best.placement.strategy.as_pins()}) would be "
+        f"about {gain:.1f} times as fast. --strategy stages={best.placement.strategy.stages} says "
+        "how to scan them."
+    )
 
 
 def _describe_offloading(outcome: Outcome) -> Iterator[str]:

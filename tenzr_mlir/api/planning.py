@@ -120,6 +120,12 @@ class Planning:
         say("Scoring the best strategies.")
         return Search(options, self.rewrites, board, budget)
 
+    def best_if_scanned(self, devices: Mesh | int) -> Option | None:
+        """Returns the best pipeline by the quick cost, which unrolled layers cannot have."""
+        options = self.named.pipelines_if_scanned(devices)
+        board = Scoreboard(self.scorer, self.limit, 0, lambda _: None)
+        return Search(options, self.rewrites, board, budget=0).most_promising()
+
     def _searched(
         self, devices: Mesh | int, board: Scoreboard, say: Callable[[str], None]
     ) -> Iterator[Option]:
@@ -183,7 +189,7 @@ class Problem(NamedTuple):
                 say(f"Nothing fits so far. Trying {planning.host_state} in host memory.")
             search = planning.search(self.devices, self.degrees, say)
             is_partial = planning is not first and planning is not last
-            if (not is_partial or search.is_promising()) and (chosen := search.best()):
+            if (not is_partial or search.most_promising()) and (chosen := search.best()):
                 return Outcome(self, planning, search, chosen)
             missed += [] if is_partial else [(planning, search)]
         # Offloading has buffers of its own, so it does not always give the least memory.

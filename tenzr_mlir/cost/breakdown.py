@@ -40,6 +40,8 @@ class Breakdown(NamedTuple):
     """The gathers of the weights and the reductions of their gradients, in one pass."""
     hideable: float = 0
     """As much of that as the compiler looks for work to hide. It expects a fast network."""
+    between_replicas: float = 0
+    """The part of it that microbatches do not repeat, since each replica adds up its own."""
     shared_gathers: float = 0
     """The time to repeat the gathers whose results the forward pass keeps for the backward pass."""
     overlapping: float = 0
@@ -68,6 +70,19 @@ class Breakdown(NamedTuple):
 
     def with_moments(self, change: Callable[[Moment], Moment]) -> "Breakdown":
         return self._replace(moments=tuple(map(change, self.moments)))
+
+
+class Stages(NamedTuple):
+    """A strategy's axis for the stages of a pipeline."""
+
+    axis: str
+    size: int
+    interleave: int
+    """As the user has pinned it, or else 0."""
+    send_seconds: Callable[[float], float]
+    """The time to send so many bytes to the next stage."""
+    exchange_seconds: float
+    """The time to move the layers' weights to other stages, and their gradients back."""
 
 
 class Prices(Protocol):

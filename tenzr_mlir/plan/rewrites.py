@@ -31,7 +31,7 @@ from tenzr_mlir.plan.tables import to_table
 from tenzr_mlir.support.errors import quote
 
 if TYPE_CHECKING:
-    from tenzr_mlir.cost.breakdown import Breakdown, Prices
+    from tenzr_mlir.cost.breakdown import Breakdown, Prices, Stages
     from tenzr_mlir.graph.prepare import PreparedModule
     from tenzr_mlir.ir.bindings import ir
     from tenzr_mlir.ir.op_index import OpIndex
@@ -70,6 +70,7 @@ class Baseline(NamedTuple):
     prices: Prices
     batch_shards: int
     """Into how many pieces the plan's shardings cut the batch."""
+    stages: Stages | None = None
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,8 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from tenzr_mlir.graph.graph import executions_in
+from tenzr_mlir.passes.pipeline.cost import staged_step
+from tenzr_mlir.passes.pipeline.schedule import Schedule
 from tenzr_mlir.passes.read_structure import StepGraph
 from tenzr_mlir.planner.strategy import JOBS, SWITCHES, PinnedDegrees, Strategy, describe_pins
 from tenzr_mlir.structure.boundaries import Crossing
@@ -33,6 +35,9 @@ class StepSizes(NamedTuple):
     trains: bool
     has_optimizer: bool
     has_cache: bool
+    layers: int
+    why_no_stages: str
+    """Why the layers cannot run in a pipeline, or "" if they can."""
 
     @classmethod
     def of(cls, step: StepGraph) -> "StepSizes":
@@ -71,6 +76,8 @@ class StepSizes(NamedTuple):
             trains=bool(structure.backward),
             has_optimizer=Role.OPTIMIZER_STATE in structure.roles.of_arguments.values(),
             has_cache=bool(structure.caches),
+            layers=staged_step(step).layers,
+            why_no_stages=staged_step(step).obstacle,
         )
 
 
@@ -79,9 +86,14 @@ def strategies_for(sizes: StepSizes, devices: int, pins: PinnedDegrees) -> list[
     # Alone, the pinned degrees show an obstacle that no other degree can remove.
     if obstacle := _obstacle(_with(Strategy(), **pins), sizes):
         raise TenzrError(obstacle)
+    if sizes.why_no_stages and pins.get("interleave", 1) > 1:
+        raise TenzrError(sizes.why_no_stages)
+    lacking = {"experts": sizes.experts == 1, "stages": bool(sizes.why_no_stages)}
+    settled = {**{job: 1 for job in lacking if lacking[job]}, **pins}
     found = [
         strategy
-        for plain in _factorizations(Strategy(), devices, JOBS, pins)
+        for plain in _factorizations(Strategy(), devices, JOBS, settled)
+        if _is_worth_listing(plain, sizes, pins)
         for strategy in _with_switches(plain, pins)
         if not _obstacle(strategy, sizes)
     ]
@@ -100,6 +112,17 @@ def strategies_for(sizes: StepSizes, devices: int, pins: PinnedDegrees) -> list[
         f"{plural(sizes.heads, 'head')}."
         + (f" To let some devices repeat work, add spare={spare}." if spare else "")
     )
+
+
+def _is_worth_listing(plain: Strategy, sizes: StepSizes, pins: PinnedDegrees) -> bool:
+    if plain.stages == 1:
+        return pins.get("interleave", 1) == 1
+    if plain.spare > 1 and not pins:
+        return False
+    # In a pipeline, FSDP sends no more than data parallelism does, and takes less memory.
+    all_fsdp = plain._replace(data=1, fsdp=plain.data * plain.fsdp)
+    is_free = pins.keys().isdisjoint(("data", "fsdp", "zero")) and sizes.trains
+    return plain.data == 1 or not is_free or bool(_obstacle(all_fsdp, sizes))
 
 
 def _with(strategy: Strategy, **changes: Any) -> Strategy:
@@ -132,8 +155,8 @@ def _with_switches(plain: Strategy, pins: PinnedDegrees) -> Iterator[Strategy]:
     may_split_state = plain.data > 1 and ("data" not in pins or "zero" in pins)
     for sequence_parallel, zero in product({False, plain.tensor > 1}, {False, may_split_state}):
         strategy = plain._replace(sequence_parallel=sequence_parallel, zero=zero)
-        if all(getattr(strategy, name) == value for name, value in pins.items()):
-            yield strategy
+        if all(getattr(strategy, name) == pins[name] for name in pins.keys() & SWITCHES):
+            yield strategy._replace(interleave=pins.get("interleave", 0) if plain.stages > 1 else 0)
 
 
 def _obstacle(strategy: Strategy, sizes: StepSizes) -> str:
@@ -152,6 +175,8 @@ def _obstacle(strategy: Strategy, sizes: StepSizes) -> str:
             f"{pins} would split the batch {strategy.batch_shards} ways, which does not divide "
             f"its size of {sizes.batch}."
         )
+    if strategy.stages > 1 and (obstacle := _obstacle_to_stages(strategy, sizes)):
+        return obstacle
     if context > 1 and sizes.sequence == 1:
         return (
             f"context={context} splits the tokens that a step computes side by side. This one has "
@@ -179,3 +204,14 @@ def _obstacle(strategy: Strategy, sizes: StepSizes) -> str:
             f"{sizes.width} by {sizes.features}."
         )
     return ""
+
+
+def _obstacle_to_stages(strategy: Strategy, sizes: StepSizes) -> str:
+    if sizes.why_no_stages:
+        return sizes.why_no_stages
+    if sizes.batch < 2 * strategy.batch_shards:
+        return (
+            f"stages={strategy.stages} needs two microbatches at least, and the batch of "
+            f"{sizes.batch} leaves one example for each replica."
+        )
+    return Schedule(strategy.stages, 2, strategy.interleave or 1, sizes.layers).shortage

@@ -10,6 +10,7 @@ from tenzr_mlir.cost.compiler_model import CompilerModel
 from tenzr_mlir.cost.hardware import Hardware, chip_of
 from tenzr_mlir.cost.memory import Memory
 from tenzr_mlir.factors.axes import all_axes, num_shards
+from tenzr_mlir.passes.pipeline.rewrite import Pipeline
 from tenzr_mlir.passes.read_structure import StepGraph
 from tenzr_mlir.plan.plan import Plan, revised
 from tenzr_mlir.planner.degrees import StepSizes, strategies_for
@@ -18,11 +19,12 @@ from tenzr_mlir.planner.options import Deferred, Option
 from tenzr_mlir.planner.placement import Placement, on_given_mesh, on_new_mesh
 from tenzr_mlir.planner.quick_cost import QuickCost
 from tenzr_mlir.planner.signature_layout import SignatureLayout
+from tenzr_mlir.planner.stages import HeldWeights
 from tenzr_mlir.planner.strategy import PinnedDegrees, Strategy, describe_pins
 from tenzr_mlir.planner.workload import Workload
 from tenzr_mlir.sharding import Mesh
 from tenzr_mlir.sharding.mesh import describe_mesh
-from tenzr_mlir.support.errors import TenzrError
+from tenzr_mlir.support.errors import TenzrError, quote
 from tenzr_mlir.support.grouping import grouped
 
 
@@ -58,6 +60,8 @@ class NamedStrategies:
     def suffice(self, devices: Mesh | int) -> bool:
         """Whether they leave the solver nothing to find, as they do for training with layers."""
         sizes = self.sizes
+        if self._start.pipeline:  # the solver does not plan one
+            return True
         if not self.has_layers or sizes.trains:
             return self.has_layers
         count = devices if isinstance(devices, int) else devices.size
@@ -77,11 +81,16 @@ class NamedStrategies:
                 )
             return
         count = devices if isinstance(devices, int) else devices.size
+        if pipeline := self._start.pipeline:
+            pins = _with_pinned_pipeline(pins, pipeline, self._start.mesh)
         strategies = strategies_for(self.sizes, count, pins)
         if self._arguments_only:
+            if pins.get("stages", 1) > 1 or pins.get("interleave", 1) > 1:
+                raise TenzrError("A pipeline rewrites the step, so it needs more than arguments.")
             if pins.get("sequence_parallel"):
                 raise TenzrError("sequence_parallel=1 needs constraints, and not arguments only.")
             strategies = [strategy for strategy in strategies if not strategy.sequence_parallel]
+            strategies = [strategy for strategy in strategies if strategy.stages == 1]
         if pins and not any(self._placements(strategies, devices, pins)):
             raise _no_placement(devices, pins)
         if table := self._start.activations:  # store the arguments as that table's strategy does
@@ -97,6 +106,13 @@ class NamedStrategies:
         for spare, alike in grouped(others, lambda strategy: strategy.spare).items():
             expand = partial(self._deferred, alike, devices, pins)
             yield Deferred(on_one_device * spare / count, expand)
+
+    def pipelines_if_scanned(self, devices: Mesh | int) -> Iterator[Deferred]:
+        """Lists the strategies with stages, as if the step's unrolled layers were scanned."""
+        if self.sizes.why_no_stages and self.sizes.trains and not self._arguments_only:
+            count = devices if isinstance(devices, int) else devices.size
+            strategies = strategies_for(self.sizes._replace(why_no_stages=""), count, {})
+            yield from self._deferred([s for s in strategies if s.stages > 1], devices, {})
 
     def offloaded(self, entry: Option | Deferred, numbers: Set[int]) -> Option | Deferred:
         """Returns it at its cost with the arguments of these numbers in host memory."""
@@ -138,6 +154,10 @@ class NamedStrategies:
     def _quick(self) -> QuickCost:
         return QuickCost(Workload(self._step, self._layouts[0], self._compiler), self._hardware)
 
+    @cached_property
+    def _held(self) -> HeldWeights:
+        return HeldWeights(self._step, self._layouts[0])
+
     def _placements(
         self, strategies: Sequence[Strategy], devices: Mesh | int, pins: PinnedDegrees
     ) -> Iterator[Placement]:
@@ -160,19 +180,24 @@ class NamedStrategies:
     def _priced(self, placement: Placement) -> Iterator[Deferred]:
         """With the weights' traffic, most turn out too slow for their rewrites to be priced."""
         options = list(self._options_of(placement))
-        cost = options[0].cost
-        yield Deferred(cost.on_batch, options.copy, cost.seconds - cost.on_batch)
+        cost, least = options[0].cost, options[0].least_seconds
+        others = cost.update if options[0].stages else cost.seconds - cost.on_batch
+        yield Deferred(least, options.copy, others)
 
     def _options_of(self, placement: Placement) -> Iterator[Option]:
         strategy, cost = placement.strategy, self._quick.breakdown(placement)
-        prices = self._quick.prices(placement)
+        prices, stages = self._quick.prices(placement), None
+        if strategy.stages > 1:
+            cost, stages = self._held.in_stages(
+                cost, placement, self._quick.machine(placement.mesh)
+            )
         of_model = strategy._replace(data=1, fsdp=1, zero=False)
         for layout in self._layouts:
             # Without constraints, what propagation does to FSDP is nothing like what it does else.
             family = (of_model, strategy.fsdp > 1, layout) if self._arguments_only else of_model
             write = partial(self._write, placement, layout)
             shards = strategy.batch_shards
-            yield Option(strategy.name, cost, prices, shards, write, placement, family)
+            yield Option(strategy.name, cost, prices, shards, write, placement, family, {}, stages)
 
     def _write(self, placement: Placement, layout: SignatureLayout) -> Plan:
         plan, table = layout.write(placement), placement.table
@@ -187,6 +212,17 @@ def _usual_recipes(devices: int) -> list[Strategy]:
     data = Strategy(data=devices)
     others = (Strategy(fsdp=devices), Strategy(tensor=devices), Strategy(context=devices))
     return list(dict.fromkeys([data, data._replace(zero=True), *others]))
+
+
+def _with_pinned_pipeline(pins: PinnedDegrees, pipeline: Pipeline, mesh: Mesh) -> PinnedDegrees:
+    if not mesh.has_axis(pipeline.axis):
+        raise TenzrError(f"[pipeline]: The mesh has no axis {quote(pipeline.axis)}.")
+    of_table = {"stages": mesh.axis_size(pipeline.axis), "interleave": pipeline.interleave}
+    if any(pins.get(name, value) != value for name, value in of_table.items()):
+        raise TenzrError(
+            f"The pinned plan has {describe_pins(of_table)}. Give only one of the two."
+        )
+    return {**pins, **of_table}
 
 
 def _no_placement(devices: Mesh | int, pins: PinnedDegrees) -> TenzrError:

@@ -6,14 +6,16 @@ from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
-from tenzr_mlir.cost.breakdown import Breakdown, Prices
+from tenzr_mlir.cost.breakdown import Breakdown, Prices, Stages
 from tenzr_mlir.plan.plan import Plan, revised
 from tenzr_mlir.plan.rewrites import REWRITES, AnalysedStep, Baseline, Rewrite, rewrite_class
 from tenzr_mlir.planner.placement import Placement
 from tenzr_mlir.support.errors import TenzrError, located
+from tenzr_mlir.support.grouping import grouped
 
 TIE = 1.01
 """Step times within this factor are a tie, which the simpler plan wins."""
+_PIPELINE = "pipeline"  # the last rewrite, without which a strategy's stages would be idle
 _LEAST_SAVING = 1.02  # of the temporaries, for a slower form to be worth keeping
 
 
@@ -33,10 +35,20 @@ class Option:
     """Options of one family differ in little, so the quick cost errs alike on them."""
     rewrites: Mapping[str, Rewrite] = field(default_factory=dict)
     """Those that the planner added."""
+    stages: Stages | None = None
+    """With these, its cost is that of a single stage until a rewrite has used them."""
 
     @cached_property
     def plan(self) -> Plan:
         return revised(self.write(), **self.rewrites)
+
+    @property
+    def least_seconds(self) -> float:
+        """The time on the batch, if no stage were ever idle."""
+        return self.cost.on_batch / (self.stages.size if self.stages else 1)
+
+    def baseline(self, step: AnalysedStep, cost: Breakdown) -> Baseline:
+        return Baseline(step, cost, self.prices, self.batch_shards, self.stages)
 
     @property
     def ideas(self) -> int:
@@ -102,15 +114,20 @@ class RewriteOptions:
         self.obstacles: dict[str, str] = {}  # why each rewrite turned out not to apply to the step
         self._tables = cache(self._find_tables)
 
+    @property
+    def _usable(self) -> set[str]:
+        return self.free.keys() - self.obstacles.keys()
+
     def with_fixed(self, option: Option) -> Option | None:
         """Returns it at its cost under the fixed tables, or None if one does not suit it."""
+        if option.stages:  # it has no cost until it has microbatches
+            return option
         forms = self._forms(option, free=())
         return replace(option, cost=forms[0].cost) if forms else None
 
     def ladder(self, option: Option) -> list[Option]:
         """Returns the option's rewritten forms, each slower and leaner than the one before."""
-        free = self.free.keys() - self.obstacles.keys()
-        forms = self._forms(option, free)
+        forms = self._forms(option, self._usable)
         return [replace(option, cost=cost, rewrites=tables) for cost, tables in forms]
 
     def rule_out(self, option: Option, refusal: TenzrError) -> None:
@@ -119,7 +136,17 @@ class RewriteOptions:
         self.obstacles[next(named, list(option.rewrites)[-1])] = str(refusal)
 
     def refusal(self, unsuited: Option) -> TenzrError:
-        baseline = Baseline(self._step, unsuited.cost, unsuited.prices, unsuited.batch_shards)
+        if unsuited.stages:
+            obstacles = [
+                self.obstacles[n] for n in ("microbatches", _PIPELINE) if n in self.obstacles
+            ]
+            return TenzrError(
+                obstacles[0]
+                if obstacles
+                else f"{unsuited.name} needs two microbatches or more, and splits the batch "
+                f"{unsuited.batch_shards} ways. Each device needs a whole number of examples in each."
+            )
+        baseline = unsuited.baseline(self._step, unsuited.cost)
         tables = [table for table in self._fixed.values() if table.estimate(baseline) is None]
         return TenzrError(
             f"{' and '.join(table.title() for table in tables)} cannot go with {unsuited.name}, "
@@ -132,16 +159,19 @@ class RewriteOptions:
         for name in REWRITES:
             longer = []
             for form in forms:
-                baseline = Baseline(self._step, form.cost, option.prices, option.batch_shards)
+                baseline = option.baseline(self._step, form.cost)
                 if name in self._fixed:
                     fixed = self._fixed[name].estimate(baseline)
                     if fixed or not option.placement:  # the solver has planned around the table
                         longer.append(_Form(fixed or form.cost, form.tables))
-                else:
+                elif not (option.stages and name == _PIPELINE):
                     longer.append(form)
                 for table, cost in self._priced(name, baseline) if name in free else ():
                     longer.append(_Form(cost, {**form.tables, name: table}))
-            forms = _pareto_front(longer)
+            # More microbatches are slower on one stage, but leave a smaller bubble.
+            is_early = option.stages is not None and name != _PIPELINE
+            groups = grouped(longer, lambda form: form.cost.passes) if is_early else {0: longer}
+            forms = [form for group in groups.values() for form in _pareto_front(group)]
         return forms
 
     def _priced(self, name: str, baseline: Baseline) -> Iterator[tuple[Rewrite, Breakdown]]:

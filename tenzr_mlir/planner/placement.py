@@ -1,8 +1,8 @@
 """Putting a strategy's degrees on the axes of a mesh.
 
 For a number of devices, each degree gets an axis of its own name. The last axis has the closest
-devices, so `JOBS` puts tensor parallelism inside a node and data parallelism across the slowest
-links:
+devices, so `JOBS` puts tensor parallelism inside a node, and stages or data parallelism across the
+slowest links:
 
     fsdp=8, tensor=4   on 32 devices   the mesh fsdp=8,tensor=4
 
@@ -28,11 +28,12 @@ from tenzr_mlir.sharding.sub_axes import Axis
 
 _QUERY_GROUP = "group"
 _JOBS_OF_NAME = {job: (job,) for job in JOBS} | {"data": ("data", "fsdp"), "model": ("tensor",)}
+_JOBS_OF_NAME |= dict.fromkeys(("stage", "pipeline"), ("stages",))
 # Where the experts' weights outweigh their tokens, it is the tokens that should cross the network.
-_EXPERTS_FIRST = ("spare", "data", "experts", "fsdp", "context", "tensor")
+_EXPERTS_FIRST = ("spare", "stages", "data", "experts", "fsdp", "context", "tensor")
 # With the major part of an axis, tensor parallelism has the slower links, if they differ. But FSDP
 # then gathers the weights along the minor part, and needs no collective permute before that.
-_TENSOR_FIRST = ("spare", "data", "tensor", "fsdp", "experts", "context")
+_TENSOR_FIRST = ("spare", "stages", "data", "tensor", "fsdp", "experts", "context")
 
 
 class Placement:
@@ -70,12 +71,14 @@ class Placement:
 
     @cached_property
     def layout(self) -> Layout:
-        return Layout(self.table, self.mesh, self.weight_axes)
+        return Layout(self.table, self.mesh, self.weight_axes, self.strategy.stages)
 
     @property
     def needs_table(self) -> bool:
         """If only the batch is split, there is no other axis that could propagate."""
-        return self.strategy.zero or bool(self.strategy.degrees.keys() - {"spare", "data"})
+        return self.strategy.zero or bool(
+            self.strategy.degrees.keys() - {"spare", "stages", "data"}
+        )
 
     @property
     def shared_axes(self) -> set[str]:
@@ -140,7 +143,7 @@ def on_given_mesh(strategy: Strategy, sizes: StepSizes, mesh: Mesh) -> Iterator[
             continue
         seen.add(key)
         placement = Placement(strategy, mesh, axes, sizes)
-        if _is_storable(placement):
+        if _is_storable(placement) and _has_whole_manual_axes(placement):
             yield placement
 
 
@@ -164,3 +167,13 @@ def _is_storable(placement: Placement) -> bool:
         if splitting != set(prime_axes(placement.mesh, axis_names(splitting))):
             return False
     return True
+
+
+def _has_whole_manual_axes(placement: Placement) -> bool:
+    """A pipeline is a manual computation over one axis of stages, and those of its replicas."""
+    stages, replicas = placement.axes["stages"], placement.axes["data"] + placement.axes["fsdp"]
+    if not stages:
+        return True
+    return len(axis_names(stages)) == 1 and placement.shared_axes.isdisjoint(
+        axis_names(stages + replicas)
+    )

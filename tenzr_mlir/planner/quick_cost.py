@@ -125,40 +125,57 @@ class _Prices:
 class QuickCost:
     def __init__(self, workload: Workload, hardware: Hardware) -> None:
         self._work = workload
-        self._machine = cache(partial(Machine, hardware))
+        self.machine = cache(partial(Machine, hardware))
         self._as_expected = cache(partial(Machine, _as_xla_expects(hardware)))
         self._prices: dict[Hashable, _Prices] = {}
 
     def prices(self, placement: Placement) -> _Prices:
         key = _geometry(placement)
         if key not in self._prices:
-            self._prices[key] = _Prices(self._work, placement, self._machine(placement.mesh))
+            self._prices[key] = _Prices(self._work, placement, self.machine(placement.mesh))
         return self._prices[key]
 
     def least_seconds(self, placement: Placement) -> float:
         """Returns the time without the state's part, which many strategies have in common."""
-        return sum(self.prices(placement).total)
+        return sum(self.prices(placement).total) / placement.strategy.stages
 
     def compute_seconds(self, placement: Placement) -> float:
         return self.prices(placement).total.compute
 
     def breakdown(self, placement: Placement) -> Breakdown:
-        work, machine = self._work, self._machine(placement.mesh)
+        work, machine = self._work, self.machine(placement.mesh)
         compute, communication, fixed = self.prices(placement).total
         stored = cache(lambda tensor: tensor.as_stored(placement))
 
         def local_bytes(tensors: Mapping[Tensor, int]) -> float:
             return sum(nbytes / _shards(stored(tensor)) for tensor, nbytes in tensors.items())
 
-        gradient_bytes = local_bytes(work.gradient_totals)
-        in_each_pass = list(self._weight_collectives(placement, stored))
+        def less(*jobs: str) -> _Stored:
+            axes = all_axes(placement.axes[job] for job in jobs)
+            return lambda tensor: tuple(without(dim, axes) for dim in stored(tensor))
+
+        # In microbatches, each replica adds up a gradient of its own. A stage holds its weights too.
+        has_stages = placement.strategy.stages > 1
+        jobs = ("stages", "data", "fsdp") if has_stages else ("data",)
+        held, replicas = less(*jobs), all_axes(placement.axes[job] for job in jobs)
+        totals = work.gradient_totals.items()
+        gradient_bytes = sum(nbytes / _shards(held(tensor)) for tensor, nbytes in totals)
+        in_microbatches = list(self._weight_collectives(placement, held, replicas))
+        in_each_pass = in_microbatches
+        if replicas and not has_stages:
+            in_each_pass = list(self._weight_collectives(placement, stored))
+        traffic = _seconds(machine, in_each_pass)
+        repeated = (
+            traffic if in_each_pass is in_microbatches else _seconds(machine, in_microbatches)
+        )
         return Breakdown(
             on_batch=compute + communication,
             resident=local_bytes(work.resident),
             moments=self._moments(placement, stored),
             gradient_bytes=gradient_bytes,
             per_pass=fixed + machine.memory_seconds(local_bytes(work.weight_bytes)),
-            weight_traffic=_seconds(machine, in_each_pass),
+            weight_traffic=traffic,
+            between_replicas=max(traffic - repeated, 0),
             hideable=_seconds(self._as_expected(placement.mesh), in_each_pass),
             shared_gathers=_seconds(machine, _gathers(placement, work.shared_gathers, stored)),
             overlapping=compute if machine.overlaps else 0,
@@ -167,11 +184,13 @@ class QuickCost:
             + _seconds(machine, self._update_collectives(placement, stored)),
         )
 
-    def _weight_collectives(self, placement: Placement, stored: _Stored) -> Iterator[_Traffic]:
+    def _weight_collectives(
+        self, placement: Placement, stored: _Stored, deferred: Axes = ()
+    ) -> Iterator[_Traffic]:
         yield from _gathers(placement, self._work.gathers, stored)
         for (weight, nbytes), count in self._work.gradients.items():
             kept = stored(weight._replace(is_optimizers=True))
-            moves = _gradient_reductions(placement, weight, kept)
+            moves = _gradient_reductions(placement, weight, kept, deferred)
             yield from (_Traffic(move, nbytes / weight.elements, count) for move in moves)
 
     def _update_collectives(self, placement: Placement, stored: _Stored) -> Iterator[_Traffic]:
@@ -208,7 +227,7 @@ def _as_xla_expects(hardware: Hardware) -> Hardware:
 
 def _geometry(placement: Placement) -> Hashable:
     """The activations do not depend on which of the outer axes are for FSDP, nor on their names."""
-    mesh, jobs = placement.mesh, ("spare", "experts", "context", "tensor")
+    mesh, jobs = placement.mesh, ("spare", "stages", "experts", "context", "tensor")
     inner = tuple(placement.axes[job] for job in jobs)
     strides = tuple(math.prod(mesh.shape[mesh.axis_index(a.name) + 1 :]) for a in all_axes(inner))
     return inner, strides, placement.strategy.sequence_parallel
@@ -224,12 +243,12 @@ def _gathers(
 
 
 def _gradient_reductions(
-    placement: Placement, weight: Tensor, kept: Sharding
+    placement: Placement, weight: Tensor, kept: Sharding, deferred: Axes
 ) -> list[CollectiveOp]:
     """Each device has the gradient of its own tokens, for the part of the weight that it uses."""
     axes = placement.layout.axes
     of_tokens = without(axes[Kind.BATCH] + axes[Kind.SEQUENCE], axes[Kind.FEATURE])
-    summed = without(of_tokens, all_axes(weight.as_used(placement)))
+    summed = without(of_tokens, all_axes(weight.as_used(placement)) + deferred)
     return _reductions(local_shape(weight.shape, kept), summed, kept)
 
 

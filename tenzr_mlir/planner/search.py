@@ -78,9 +78,9 @@ class Search:
             board.judge(unjudged)
             self._learn_memory(unjudged)
 
-    def is_promising(self) -> bool:
-        """Whether the quick cost expects any option to fit."""
-        return self._next_option() is not None
+    def most_promising(self) -> Option | None:
+        """Returns the best of the options that the quick cost expects to fit."""
+        return (self._next_option() or (None, None))[1]
 
     def smallest(self) -> Candidate:
         """After `best` found none, returns the plan of least memory, with its verdict."""
@@ -134,7 +134,7 @@ class Search:
             leanest = (
                 (ladder, ladder.rungs[-1])
                 for ladder in self._ladders
-                if ladder.rungs[-1] in ladder.untried()
+                if ladder.rungs and ladder.rungs[-1] in ladder.untried()
             )
             choice = min(leanest, key=lambda pair: self.expected_peak(pair[1]), default=None)
             if choice is None:
@@ -177,13 +177,15 @@ class Search:
             if isinstance(entry, Deferred):
                 seconds = entry.least_seconds + entry.other_seconds / self._least_share
                 heapq.heappush(self._deferred, (seconds, next(self._order), entry))
-            elif (base := self._rewrites.with_fixed(entry)) is None:
-                self._unsuited = entry
-            else:
-                self._ladders.append(ladder := Ladder(entry, base, self._rewrites.ladder(entry)))
-                share = ladder.rungs[0].cost.on_batch / (entry.cost.on_batch or 1)
+            elif (base := self._rewrites.with_fixed(entry)) and (
+                rungs := self._rewrites.ladder(entry)
+            ):
+                self._ladders.append(ladder := Ladder(entry, base, rungs))
+                share = rungs[0].cost.on_batch / (entry.least_seconds or 1)
                 self._least_share = min(self._least_share, share or 1)
                 yield ladder
+            else:
+                self._unsuited = entry
 
     def _next_option(self, reach: float = _RANKING_ERROR) -> tuple[Ladder, Option] | None:
         """Returns the best that is expected to fit, if it may beat the plans so far."""
@@ -215,6 +217,8 @@ class Search:
             self._rewrites.rule_out(option, refusal)
             for other in self._ladders:
                 other.rungs = self._rewrites.ladder(other.source)
+                self._unsuited = self._unsuited if other.rungs else other.source
+            self._ladders = [other for other in self._ladders if other.rungs or other.tried]
             return False
         ladder.tried[option] = candidate
         if candidate.option is option:

@@ -25,6 +25,7 @@ from tenzr_mlir.factors.axes import (
     to_spec,
 )
 from tenzr_mlir.graph.graph import Value
+from tenzr_mlir.passes.pipeline.cost import staged_step
 from tenzr_mlir.passes.read_structure import StepGraph
 from tenzr_mlir.plan.layout import Zone
 from tenzr_mlir.plan.match.signature_rules import Placer
@@ -49,6 +50,8 @@ class Tensor(NamedTuple):
     free: tuple[int, ...] = ()
     """The dimensions that may take an axis only to store the tensor, the best first."""
     pinned: Sharding | None = None
+    layers: int | None = None
+    """For a stack that a pipeline would share out, the dimension of its layers."""
 
     @property
     def elements(self) -> int:
@@ -62,12 +65,16 @@ class Tensor(NamedTuple):
         if self.pinned is not None:
             return self.pinned
         mesh, used = placement.mesh, self.as_used(placement)
-        storing = placement.optimizer_axes if self.is_optimizers else placement.weight_axes
+        storing = placement.weight_axes
         stored = tuple(map(partial(_storable, mesh), used, self.shape))
         # An axis of which the step uses only a part goes on that dimension whole, if it can.
         for position, axes in enumerate(used):
             for name in sorted(axis_names(axes) - axis_names(all_axes(stored))):
                 stored = self._split(stored, prime_axes(mesh, [name]), (position,))
+        if self.layers is not None:
+            stored = self._split(stored, placement.axes["stages"], (self.layers,))
+        storing += placement.axes["stages"]  # the embedding and the head are on no one stage
+        storing += placement.optimizer_axes if self.is_optimizers else ()
         taken = axis_names(all_axes(stored))
         names = dict.fromkeys(a.name for a in storing if self.is_state and a.name not in taken)
         unsplit_first = tuple(sorted(self.free, key=lambda position: bool(stored[position])))
@@ -163,6 +170,12 @@ class SignatureLayout:
 
     def _of_argument(self, value: Value) -> Tensor:
         tensor, role = self.tensor(value), self._structure.roles.of_arguments.get(value)
+        dimensions, stacked = (
+            self._structure.dimensions.of(value),
+            staged_step(self._step).dimensions,
+        )
+        layers = (position for position, each in enumerate(dimensions) if each in stacked)
+        tensor = tensor._replace(layers=next(layers, None))
         if not tensor.is_state:
             zone = Zone.GATHERED if tensor.zone is Zone.OUTSIDE else tensor.zone
             return tensor._replace(zone=zone)

@@ -7,13 +7,12 @@ from typing import NamedTuple
 from tenzr_mlir.sharding.coercion import is_integer
 from tenzr_mlir.support.errors import TenzrError, quote, suggest
 
-JOBS = ("spare", "data", "fsdp", "experts", "context", "tensor")
+JOBS = ("spare", "stages", "data", "fsdp", "experts", "context", "tensor")
 """The degrees, from the one whose devices can be farthest apart to the one that talks the most."""
 SWITCHES = {"sequence_parallel": "tensor", "zero": "data"}
 """Each with the degree that it gives a second task."""
 SEARCH = "search"
 """Asks for the solver, in place of pinned degrees."""
-_PIPELINE = ("stages", "interleave")
 
 PinnedDegrees = Mapping[str, int]
 """What the user has fixed, by the names of a strategy's fields."""
@@ -38,6 +37,10 @@ class Strategy(NamedTuple):
     """Whether `tensor` also splits the residual stream along the sequence."""
     zero: bool = False
     """Whether `data` also splits the optimizer's state, as in ZeRO-1."""
+    stages: int = 1
+    """Splits the layers. `fsdp` then gathers the weights and reduces the gradients once a step."""
+    interleave: int = 0
+    """How many chunks of layers a stage has, if the user has pinned that."""
 
     @property
     def degrees(self) -> dict[str, int]:
@@ -60,7 +63,8 @@ class Strategy(NamedTuple):
     def name(self) -> str:
         """Such as "FSDP + context + tensor parallel"."""
         of_state = ["ZeRO"] * self.zero + ["FSDP"] * (self.fsdp > 1)
-        kinds = {"data": "data", "experts": "expert", "context": "context", "tensor": "tensor"}
+        kinds = {job: job for job in ("data", "context", "tensor")}
+        kinds |= {"stages": "pipeline", "experts": "expert"}
         if self.sequence_parallel:
             kinds["tensor"] = "tensor and sequence"
         if self.data > 1 and of_state:
@@ -85,8 +89,11 @@ def checked_pins(given: object, devices: int) -> PinnedDegrees:
         )
     for name, value in given.items():
         _check_pin(name, value)
-    pins = {name: int(value) for name, value in given.items() if name not in _PIPELINE}
+    pins = {name: int(value) for name, value in given.items()}
     product = math.prod(pins.get(job, 1) for job in JOBS)
+    stages = pins.get("stages", 1 if product == devices else None)
+    if stages == 1 and (interleave := pins.pop("interleave", 1)) > 1:
+        raise TenzrError(f"interleave={interleave} needs a stages degree of more than 1.")
     is_complete = pins.keys() >= set(JOBS[1:])
     if devices % product or (is_complete and product != devices):
         relation = "is not" if devices % product == 0 else "does not divide"
@@ -102,7 +109,7 @@ def describe_pins(pins: PinnedDegrees) -> str:
 
 
 def _check_pin(name: object, value: object) -> None:
-    known = (*JOBS, *SWITCHES, *_PIPELINE)
+    known = (*JOBS, *SWITCHES, "interleave")
     if name not in known:
         raise TenzrError(f"There is no degree {quote(name)}. {suggest(name, known)}")
     if name in SWITCHES:
@@ -110,5 +117,3 @@ def _check_pin(name: object, value: object) -> None:
             raise TenzrError(f"{name} is 1 or 0, for on or off; not {quote(value)}.")
     elif not is_integer(value) or value < 1:
         raise TenzrError(f"{name} is a positive integer, such as 4; not {quote(value)}.")
-    elif name in _PIPELINE and value != 1:
-        raise TenzrError(f"{name}={value} asks for a pipeline, which the planner cannot make.")
