@@ -1,6 +1,7 @@
 """The CPU time of planning large steps for H100s, and of rewriting them. Neither compiles.
 
 PYTHONPATH=benchmarks python -m planner.speed [WORD ...]
+PYTHONPATH=benchmarks python -m planner.speed sweep
 """
 
 import sys
@@ -52,6 +53,13 @@ def planning(source, devices):
     return seconds, without, strategy_of(plan), len(plan.dumps().splitlines())
 
 
+def sweeping():
+    source = replace(LLAMA_70B, batch=512, length=4096, uses_cudnn=True).export()
+    counts = [2**power for power in range(3, 13)]
+    sweep, seconds = timed(tz.sweep, source, counts, "h100")
+    print(f"\n{sweep}\n\nThis sweep of a scanned 70B step took {seconds}.")
+
+
 def rewriting(source, devices):
     """Times all of `shard`, under a plan that otherwise only splits the weights."""
     args = {"weights/**": {"largest": "data"}}
@@ -62,6 +70,8 @@ def rewriting(source, devices):
 def main(words):
     jax.config.update("jax_platforms", "cpu")
     print(f"jax {jax.__version__}")
+    if words == ["sweep"]:
+        return sweeping()
     steps = {
         name: (model.export(), devices)
         for name, (model, devices) in CASES.items()

@@ -7,7 +7,7 @@ from tenzr_mlir.analysis.plan_records import FailedRun, Measurement
 from tenzr_mlir.api.planning import Outcome, Problem
 from tenzr_mlir.api.program import Program
 from tenzr_mlir.api.shard import shard_artifact
-from tenzr_mlir.cost.hardware import platform_of
+from tenzr_mlir.cost.hardware import platform_of, preset_of
 from tenzr_mlir.model.types import describe_bytes
 from tenzr_mlir.planner.scoreboard import Candidate
 from tenzr_mlir.report.plans import describe_run
@@ -33,8 +33,9 @@ class MeasuredChoice:
         hardware, devices = planning.scorer.hardware, self._bench.devices
         self._is_on_target = devices.platform == platform_of(hardware)
         if not self._is_on_target:
+            planned_for = preset_of(hardware) or "XLA's CPU compiler"
             warn(
-                f"The plans are for {hardware.name or 'other hardware'}, but are measured on "
+                f"The plans are for {planned_for}, but are measured on "
                 f"{devices.description}, where another plan may be the fastest."
             )
 

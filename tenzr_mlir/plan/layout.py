@@ -147,7 +147,10 @@ class Layout:
         axes_of = self._zones[zone]
         taken: list[list[Axes]] = [[()] * len(parts) for parts in shape]
         used: Axes = ()
+        present = {part.kind for parts in shape for part in parts}
         for kind, axes in axes_of.items():
+            if not axes or kind not in present:
+                continue
             # If only some of the features' axes divide them, the rest stay off the sequence too.
             if kind is Kind.SEQUENCE and set(used).intersection(self.axes[Kind.FEATURE]):
                 axes = without(axes, self.axes[Kind.FEATURE])

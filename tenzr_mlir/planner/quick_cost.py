@@ -8,7 +8,7 @@ replaces the schedule by the formula in `Breakdown`. Kernels and collectives are
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from itertools import pairwise, product
 from typing import NamedTuple
 
@@ -270,5 +270,6 @@ def _seconds(machine: Machine, traffic: Iterable[_Traffic]) -> float:
     return sum(count * machine.collective_seconds(op, size) for op, size, count in traffic)
 
 
+@lru_cache(maxsize=2**12)
 def _shards(sharding: Sharding) -> int:
     return num_shards(all_axes(sharding))

@@ -15,6 +15,7 @@ from tenzr_mlir.planner.ladder import Ladder
 from tenzr_mlir.planner.options import TIE, Deferred, Option, RewriteOptions
 from tenzr_mlir.planner.scoreboard import PER_RELATIVE, Candidate, Scoreboard
 from tenzr_mlir.support.errors import TenzrError
+from tenzr_mlir.support.gc_pause import collector_paused
 
 # The quick cost may rank an option this much too low, so such an option is still estimated.
 _RANKING_ERROR = 1.12
@@ -187,6 +188,7 @@ class Search:
             else:
                 self._unsuited = entry
 
+    @collector_paused()
     def _next_option(self, reach: float = _RANKING_ERROR) -> tuple[Ladder, Option] | None:
         """Returns the best that is expected to fit, if it may beat the plans so far."""
         board, corrections, hopeful = self.board, self._corrections, self._hopeful()

@@ -68,7 +68,7 @@ class Tensor(NamedTuple):
         storing = placement.weight_axes
         stored = tuple(map(partial(_storable, mesh), used, self.shape))
         # An axis of which the step uses only a part goes on that dimension whole, if it can.
-        for position, axes in enumerate(used):
+        for position, axes in enumerate(used if stored != used else ()):
             for name in sorted(axis_names(axes) - axis_names(all_axes(stored))):
                 stored = self._split(stored, prime_axes(mesh, [name]), (position,))
         if self.layers is not None:
@@ -96,7 +96,9 @@ class Tensor(NamedTuple):
 
 def _storable(mesh: Mesh, axes: Axes, size: int) -> Axes:
     """Returns the longest prefix that divides the size, and has no part of an axis."""
-    while size % num_shards(axes) or axes != prime_axes(mesh, dict.fromkeys(a.name for a in axes)):
+    while axes and (
+        size % num_shards(axes) or axes != prime_axes(mesh, dict.fromkeys(a.name for a in axes))
+    ):
         axes = axes[:-1]
     return axes
 
