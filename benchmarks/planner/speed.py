@@ -71,7 +71,8 @@ def main(words):
     jax.config.update("jax_platforms", "cpu")
     print(f"jax {jax.__version__}")
     if words == ["sweep"]:
-        return sweeping()
+        sweeping()
+        return
     steps = {
         name: (model.export(), devices)
         for name, (model, devices) in CASES.items()
