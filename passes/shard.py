@@ -109,6 +109,7 @@ def apply_plan(
         has_clones = len(top_level(module, "func.func")) > len(model.call_tree.functions)
         has_changed = has_clones or bool(decisions.overridden)
         is_stale = decisions.splits_size_one or (bool(guards) and has_changed)
+        module.attributes[PLAN_RECORD] = ir.StringAttr.get(plan.dumps(), module.context)
         if rewrites or offloads(memory_kinds):  # they may ask how Shardy will shard a value
             annotate_signature(model, resolution, mesh)
         notes = [*resolution.notes, *apply_rewrites(module, rewrites, model.signature)]
@@ -121,7 +122,6 @@ def apply_plan(
         place_guards(guards, model.call_tree, mesh)
         annotate_signature(model, resolution, mesh)
         record_signature(module, model.signature)
-        module.attributes[PLAN_RECORD] = ir.StringAttr.get(plan.dumps(), module.context)
         record_options(module, options)
         verify(module, "Shardy rejects the sharded module")
         if kernels:

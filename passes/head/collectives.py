@@ -21,10 +21,9 @@ from tenzr_mlir.ir.values import defining_op, element_type, shape_of, users_of
 from tenzr_mlir.passes.head.layout import LogitsLayout
 from tenzr_mlir.passes.microbatching import loop_ops
 from tenzr_mlir.passes.microbatching.labels import Labeling
+from tenzr_mlir.passes.microbatching.local_sums import DOT, DOT_NUMBERS, keep_shards_apart
 from tenzr_mlir.structure.dimensions import Dimensions
 from tenzr_mlir.structure.head import Head
-
-_DOT, _NUMBERS = "stablehlo.dot_general", "dot_dimension_numbers"
 
 
 class Collectives:
@@ -51,7 +50,7 @@ class Collectives:
     def defer_reductions(self, ops: list[Op], labeling: Labeling, loop: ir.Operation) -> None:
         """Rewrites each matmul that sums over the tokens, once the loop is built."""
         for op in ops:
-            is_summed = op.kind == _DOT and labeling.is_partial(op.results[0])
+            is_summed = op.kind == DOT and labeling.is_partial(op.results[0])
             if is_summed and (position := _accumulator_of(op.node.op.result, loop)):
                 # A report then shows the reduction in the matmul's own scope and phase.
                 with ir.Location.name(name_of(op.node.op.location).rpartition("/")[0]):
@@ -64,7 +63,7 @@ class Collectives:
 
     def _defer(self, op: Op, loop: ir.Operation, position: int) -> None:
         dot, gradient = op.node.op, op.results[0]
-        numbers = stablehlo.DotDimensionNumbers(attribute(dot, _NUMBERS))
+        numbers = stablehlo.DotDimensionNumbers(attribute(dot, DOT_NUMBERS))
         of_lhs, shape = self._dimensions.of(op.operands[0]), shape_of(dot.operands[0])
         contracted = zip(
             numbers.lhs_contracting_dimensions, numbers.rhs_contracting_dimensions, strict=True
@@ -72,7 +71,7 @@ class Collectives:
         split = {pair: axes for pair in contracted if (axes := self._axes.get(of_lhs[pair[0]]))}
         if not split or any(shape[lhs] % num_shards(axes) for (lhs, _), axes in split.items()):
             return
-        _keep_shards_apart(dot, {pair: num_shards(axes) for pair, axes in split.items()})
+        keep_shards_apart(dot, {pair: num_shards(axes) for pair, axes in split.items()})
         others = [self._axes.get(dimension) for dimension in self._dimensions.of(gradient)]
         sharding = self._layout.attribute([*split.values(), *others])
         total = _retype_accumulator(loop, position, dot.result, sharding)
@@ -117,30 +116,6 @@ def _accumulator_of(part: SsaValue, loop: ir.Operation) -> int | None:
     carries = list(loop.regions[1].blocks[0].arguments)
     other = users[0].operands[1]
     return carries.index(other) if other in carries else None
-
-
-def _keep_shards_apart(dot: ir.Operation, shards: dict[tuple[int, int], int]) -> None:
-    """Splits each of these contracted dimensions in two, and makes the major one a batch dimension.
-
-    The keys are positions in the two operands. The new dimensions come first in the result.
-    """
-    numbers, fields = stablehlo.DotDimensionNumbers(attribute(dot, _NUMBERS)), {}
-    for number, side in enumerate(("lhs", "rhs")):
-        pieces = {pair[number]: count for pair, count in shards.items()}
-        shape: list[int] = []
-        moved_to = []
-        for dim, size in enumerate(shape_of(dot.operands[number])):
-            shape += (pieces[dim], size // pieces[dim]) if dim in pieces else (size,)
-            moved_to.append(len(shape) - 1)
-        with ir.InsertionPoint(dot):
-            dot.operands[number] = loop_ops.reshape(dot.operands[number], shape)
-        batching, contracting = f"{side}_batching_dimensions", f"{side}_contracting_dimensions"
-        for name in (batching, contracting):
-            fields[name] = [moved_to[dim] for dim in getattr(numbers, name)]
-        fields[batching][:0] = [moved_to[dim] - 1 for dim in pieces]
-    dot.attributes[_NUMBERS] = stablehlo.DotDimensionNumbers.get(**fields)
-    shape = [*shards.values(), *shape_of(dot.result)]
-    dot.result.set_type(ir.RankedTensorType.get(shape, element_type(dot.result)))
 
 
 def _retype_accumulator(

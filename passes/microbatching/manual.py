@@ -39,10 +39,15 @@ class ManualRegion:
     def size(self, axes: Iterable[str]) -> int:
         return math.prod(map(self.mesh.mesh.axis_size, axes))
 
-    def take(self, value: SsaValue, split: Split | None = None) -> SsaValue:
-        """Returns a device's part of a value from outside. By default that is all of it."""
+    def take(
+        self, value: SsaValue, split: Split | None = None, replicated: Sequence[str] = ()
+    ) -> SsaValue:
+        """Returns a device's part of a value from outside. By default that is all of it.
+
+        It is also gathered along the `replicated` axes, which are automatic.
+        """
         split = split or {}
-        key = value, self._sharding(value, split)
+        key = value, self._sharding(value, split, replicated)
         if key not in self._arguments:
             shape = [n // self.size(split.get(dim, ())) for dim, n in enumerate(shape_of(value))]
             type = _with_shape(value, shape)
@@ -84,9 +89,9 @@ class ManualRegion:
         draft.erase()
         return list(self.op.results)
 
-    def _sharding(self, value: SsaValue, split: Split) -> Any:
+    def _sharding(self, value: SsaValue, split: Split, replicated: Sequence[str] = ()) -> Any:
         dims = (Dim(tuple(split.get(dim, ())), open=True) for dim in range(len(shape_of(value))))
-        return self.mesh.sharding(PartitionSpec(*dims))
+        return self.mesh.sharding(PartitionSpec(*dims, replicated=replicated))
 
 
 def drop_axes(op: ir.Operation, axes: Collection[str], mesh: DeclaredMesh) -> dict[str, Any]:

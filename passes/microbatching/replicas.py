@@ -55,7 +55,9 @@ class Output(NamedTuple):
         for user in users_of(self.total):
             if HAS_ROUNDED_PARTS in user.attributes:
                 parts = loop_ops.convert(parts, element_type(user.result))
-        return loop_ops.reduce(parts, self.combiner)
+        return loop_ops.reduce(
+            parts, self.combiner, len(shape_of(parts)) - len(shape_of(self.total))
+        )
 
 
 def outputs_of(loop: ir.Operation) -> list[Output]:

@@ -26,11 +26,11 @@ from tenzr_mlir.passes.microbatching import loop_ops
 from tenzr_mlir.passes.microbatching.manual import ManualRegion
 from tenzr_mlir.passes.microbatching.replicas import Output
 from tenzr_mlir.passes.pipeline import ops
+from tenzr_mlir.passes.pipeline.axes import PipelineAxes
 from tenzr_mlir.passes.pipeline.pieces import Direction, Piece, Pieces, Stack
 from tenzr_mlir.passes.pipeline.schedule import Schedule
 from tenzr_mlir.passes.pipeline.storage import Storage
 from tenzr_mlir.passes.pipeline.totals import Totals
-from tenzr_mlir.sharding.named import DeclaredMesh
 
 Values = dict[SsaValue, SsaValue]
 """The copy of each of some values of the source."""
@@ -46,25 +46,26 @@ class _Unit(NamedTuple):
 
 
 def build_pipeline(
-    pieces: Pieces, schedule: Schedule, mesh: DeclaredMesh, axis: str, data_axes: Sequence[str]
+    pieces: Pieces, schedule: Schedule, axes: PipelineAxes
 ) -> tuple[ir.Operation, dict[Output, SsaValue]]:
     """Returns the manual computation, and the value that stands for each result of the loop."""
-    storage, stacks = Storage(schedule, mesh, axis), list(dict.fromkeys(pieces.stacks.values()))
+    storage, stacks = Storage(schedule, axes), list(dict.fromkeys(pieces.stacks.values()))
     on_stages = storage.to_stages([stack.value for stack in stacks])
-    region = ManualRegion(mesh, [axis, *data_axes])
-    local = {
-        stack: region.take(value, {0: [axis], **({stack.dim: data_axes} if stack.dim else {})})
-        for stack, value in zip(stacks, on_stages, strict=True)
-    }
-    totals = Totals(region, schedule, axis, data_axes)
+    region, local = ManualRegion(axes.mesh, axes.manual), {}
+    for stack, value in zip(stacks, on_stages, strict=True):
+        if stack.dim is None:
+            local[stack] = region.take(value, {0: [axes.stage]}, replicated=axes.context)
+        else:
+            local[stack] = region.take(value, {0: [axes.stage], stack.dim: axes.data})
+    totals = Totals(region, schedule, axes, pieces.by_context)
     with ir.InsertionPoint(region.body):
-        _Builder(pieces, schedule, region, axis, data_axes, local, totals).build()
+        _Builder(pieces, schedule, axes, region, local, totals).build()
     results = totals.finish(storage)
     return region.op, results
 
 
 class _Builder:
-    """Its state has a ring for each value that waits, under the value itself. The other keys are
+    """Its state has a ring for each value that is kept, under the value itself. The other keys are
     pairs of a word and a value.
     """
 
@@ -72,16 +73,14 @@ class _Builder:
         self,
         pieces: Pieces,
         schedule: Schedule,
+        axes: PipelineAxes,
         region: ManualRegion,
-        axis: str,
-        data_axes: Sequence[str],
         stacks: Mapping[Stack, SsaValue],
         totals: Totals,
     ) -> None:
-        self._pieces, self._schedule, self._region, self._totals = pieces, schedule, region, totals
-        self._axis, self._data_axes, self._stacks = axis, data_axes, stacks
-        self._state = totals.state
-        self._stage = region.position(axis)
+        self._pieces, self._schedule, self._axes = pieces, schedule, axes
+        self._region, self._stacks, self._totals = region, stacks, totals
+        self._state, self._stage = totals.state, region.position(axes.stage)
 
     def build(self) -> None:
         pieces, schedule, state = self._pieces, self._schedule, self._state
@@ -319,7 +318,7 @@ class _Builder:
 
     def _from_outside(self, value: SsaValue) -> SsaValue:
         dim = self._pieces.inputs.get(value)
-        return self._region.take(value, None if dim is None else {dim: self._data_axes})
+        return self._region.take(value, None if dim is None else {dim: self._axes.data})
 
     def _kept(self, microbatch: SsaValue, *pieces: Piece) -> Values:
         """XLA drops the loads that nothing reads."""
@@ -348,7 +347,11 @@ class _Builder:
     def _shifted(self, value: SsaValue, by: int) -> SsaValue:
         stages = self._schedule.stages
         targets = [(stage + by) % stages for stage in range(stages)]
-        return ops.send(value, self._region.mesh.mesh, self._axis, targets) if stages > 1 else value
+        return (
+            ops.send(value, self._axes.mesh.mesh, self._axes.stage, targets)
+            if stages > 1
+            else value
+        )
 
     def _pinned(self, ring: SsaValue, row: SsaValue) -> SsaValue:
         """With another sharding than its rows, XLA would reshard the whole ring at every tick."""

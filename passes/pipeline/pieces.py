@@ -21,6 +21,7 @@ from tenzr_mlir.graph.editing import EditableStep
 from tenzr_mlir.graph.graph import Op, Value, enclosing_loops, is_unchanged_carry
 from tenzr_mlir.ir.bindings import SsaValue, ir
 from tenzr_mlir.ir.op_kinds import (
+    ADD,
     BARRIER,
     BROADCAST,
     CONSTANT,
@@ -40,8 +41,10 @@ from tenzr_mlir.passes.microbatching.replicas import (
     is_made_in,
     outputs_of,
 )
+from tenzr_mlir.passes.pipeline.axes import PipelineAxes
 from tenzr_mlir.passes.pipeline.branches import select_in_place_of_branches
 from tenzr_mlir.passes.pipeline.cloning import Slicer
+from tenzr_mlir.passes.pipeline.context import sum_on_each_device
 from tenzr_mlir.passes.pipeline.scans import LayerScans
 from tenzr_mlir.passes.pipeline.weights import VIEWS, is_narrower, narrowed
 from tenzr_mlir.structure.residuals.equivalence import is_costly
@@ -101,6 +104,7 @@ class Pieces:
         residuals: The forward scan's row behind each row of a residual that the backward reads.
         pins: The sharding that is stated for the stack of some of those forward rows.
         outputs: What the head and the epilogue give to the loop's results.
+        by_context: The outputs whose parts have a first dimension for context parallelism.
         kept: The values that a later piece reads, by the piece that makes them. Anything else
             that it needs of the prologue is computed again.
         in_scans: The ops of both scans' bodies.
@@ -109,7 +113,7 @@ class Pieces:
     """
 
     def __init__(
-        self, step: EditableStep, loop: ir.Operation, layers: LayerScans, has_free_axes: bool
+        self, step: EditableStep, loop: ir.Operation, layers: LayerScans, axes: PipelineAxes
     ) -> None:
         self._loop, self._layers = loop, layers
         self._scans = [scan.loop.owner.op for scan in layers.scans]
@@ -122,10 +126,12 @@ class Pieces:
         for op in _ops_in(loop):  # the pieces are apart anyway, and a barrier would join them
             if op.name == BARRIER:
                 bypass(op)
+        has_free_axes = axes.mesh.mesh.size > axes.size(*axes.manual)
         self.selects = sum(map(select_in_place_of_branches, self._scans)) if has_free_axes else 0
         self._find_pieces()
         self._find_rows()
         self._assign_outputs()
+        self.by_context = set(self._sum_by_context(axes)) if axes.context else set()
         self._hoist()
         self._drop_dead_carries()
         self._narrow_stacks()
@@ -241,6 +247,15 @@ class Pieces:
                 direction.outputs[output] = row
             else:
                 self.outputs[max(self.piece_of(output.part), Piece.HEAD)].append(output)
+
+    def _sum_by_context(self, axes: PipelineAxes) -> Iterator[Output]:
+        parts = {output: output.part for outputs in self.outputs.values() for output in outputs}
+        parts |= {output: row for d in self.directions for output, row in d.outputs.items()}
+        for output, part in parts.items():
+            is_shared = part in self.residuals.values()
+            if output.combiner == ADD and not is_shared and sum_on_each_device(part, axes):
+                yield output
+        self._find_pieces()  # the matmuls now read reshapes
 
     def _hoist(self) -> None:
         """Moves the stacks and the casts of other weights out of the loop, to be gathered once."""

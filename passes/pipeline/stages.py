@@ -9,11 +9,11 @@ from tenzr_mlir.ir.builders import manual_axes_attribute
 from tenzr_mlir.ir.op_kinds import MANUAL, WHILE
 from tenzr_mlir.ir.ops import attribute, nested_ops
 from tenzr_mlir.ir.values import shape_of
-from tenzr_mlir.model.microbatch_records import DATA_AXES, LOOP_COUNT
+from tenzr_mlir.model.microbatch_records import LOOP_COUNT
 from tenzr_mlir.model.shardings import manual_axes, shardings_of
 from tenzr_mlir.passes.microbatching.manual import drop_axes
 from tenzr_mlir.passes.microbatching.refusals import describe
-from tenzr_mlir.passes.one_rule import find_mesh
+from tenzr_mlir.passes.pipeline.axes import PipelineAxes
 from tenzr_mlir.passes.pipeline.builder import build_pipeline
 from tenzr_mlir.passes.pipeline.pieces import Pieces
 from tenzr_mlir.passes.pipeline.record import record_pipeline
@@ -21,7 +21,6 @@ from tenzr_mlir.passes.pipeline.scans import FAILURE, LayerScans, find_layers
 from tenzr_mlir.passes.pipeline.schedule import Schedule
 from tenzr_mlir.passes.remat.dead_code import erase_dead_code
 from tenzr_mlir.sharding import PartitionSpec
-from tenzr_mlir.sharding.hints import axis_hint
 from tenzr_mlir.sharding.spec import axes_of
 from tenzr_mlir.support.errors import TenzrError, quote
 
@@ -35,19 +34,13 @@ def run_in_stages(module: ir.Operation, axis: str, interleave: int) -> list[str]
     Raises:
         TenzrError: The step has no scanned layers, or too few. The module may be half rewritten.
     """
-    mesh = find_mesh(module, None)
-    if not mesh.mesh.has_axis(axis):
-        hint = axis_hint(axis, mesh.mesh.axis_names)
-        raise TenzrError(f"The mesh has no axis {quote(axis)}. {hint}")
-    step = EditableStep(module)
+    axes, step = PipelineAxes.of(module, axis), EditableStep(module)
     statement = next(s for s in step.statements if LOOP_COUNT in s.node.op.attributes)
     loop = statement.node.op
     home = next(op.loop for op in statement.ops if op.kind == WHILE and op.node is statement.node)
     layers = find_layers(statement.ops, home)
-    data_axes = [name.value for name in attribute(module, DATA_AXES) or ()]
-    stages, replicas = mesh.mesh.axis_size(axis), math.prod(map(mesh.mesh.axis_size, data_axes))
-    microbatches = attribute(loop, LOOP_COUNT).value // replicas
-    schedule = Schedule(stages, microbatches, interleave, layers.layers)
+    microbatches = attribute(loop, LOOP_COUNT).value // axes.size(*axes.data)
+    schedule = Schedule(axes.size(axis), microbatches, interleave, layers.layers)
     if shortage := schedule.shortage:
         raise TenzrError(f"{FAILURE}: {shortage}")
     for op in statement.ops:
@@ -56,13 +49,13 @@ def run_in_stages(module: ir.Operation, axis: str, interleave: int) -> list[str]
     warnings = list(_left_outside(layers))
 
     with module.context, ir.Location.name(SCOPE):
-        pieces = Pieces(step, loop, layers, has_free_axes=mesh.mesh.size > stages * replicas)
+        pieces = Pieces(step, loop, layers, axes)
         warnings += _extra_work(pieces, schedule)
         with ir.InsertionPoint(loop):
-            manual, results = build_pipeline(pieces, schedule, mesh, axis, data_axes)
+            manual, results = build_pipeline(pieces, schedule, axes)
         record_pipeline(manual, schedule, trains=pieces.backward is not None)
     for inner in nested_ops(manual)[1:]:
-        drop_axes(inner, [axis, *data_axes], mesh)
+        drop_axes(inner, axes.manual, axes.mesh)
     for output, result in results.items():
         output.total.replace_all_uses_with(result)
     loop.erase()

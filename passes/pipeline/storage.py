@@ -18,14 +18,14 @@ from tenzr_mlir.ir.values import shape_of
 from tenzr_mlir.passes.microbatching import loop_ops
 from tenzr_mlir.passes.microbatching.manual import ManualRegion
 from tenzr_mlir.passes.pipeline import ops
+from tenzr_mlir.passes.pipeline.axes import PipelineAxes
 from tenzr_mlir.passes.pipeline.schedule import Schedule
 from tenzr_mlir.sharding import Dim, PartitionSpec
-from tenzr_mlir.sharding.named import DeclaredMesh
 
 
 class Storage:
-    def __init__(self, schedule: Schedule, mesh: DeclaredMesh, axis: str) -> None:
-        self._schedule, self._mesh, self._axis = schedule, mesh, axis
+    def __init__(self, schedule: Schedule, axes: PipelineAxes) -> None:
+        self._schedule, self._mesh, self._axis = schedule, axes.mesh, axes.stage
         self._places = schedule.lap * schedule.chunk_size
 
     def to_stages(self, stacks: Sequence[SsaValue]) -> list[SsaValue]:

@@ -16,6 +16,10 @@ from tenzr_mlir.structure.kinds import Kind
 from tenzr_mlir.structure.roles import Role
 from tenzr_mlir.support.errors import TenzrError, plural
 
+# With fewer tokens of a sequence on a device, context parallelism adds little to a pipeline, and
+# it multiplies the strategies to price.
+_TOKENS_FOR_CONTEXT = 4096
+
 
 class StepSizes(NamedTuple):
     """The sizes that degrees must divide. One that the step lacks is 1."""
@@ -118,6 +122,9 @@ def _is_worth_listing(plain: Strategy, sizes: StepSizes, pins: PinnedDegrees) ->
     if plain.stages == 1:
         return pins.get("interleave", 1) == 1
     if plain.spare > 1 and not pins:
+        return False
+    is_short = sizes.sequence < plain.context * _TOKENS_FOR_CONTEXT
+    if plain.context > 1 and is_short and pins.keys().isdisjoint(("context", "stages")):
         return False
     # In a pipeline, FSDP sends no more than data parallelism does, and takes less memory.
     all_fsdp = plain._replace(data=1, fsdp=plain.data * plain.fsdp)

@@ -180,9 +180,14 @@ class NamedStrategies:
     def _priced(self, placement: Placement) -> Iterator[Deferred]:
         """With the weights' traffic, most turn out too slow for their rewrites to be priced."""
         options = list(self._options_of(placement))
-        cost, least = options[0].cost, options[0].least_seconds
-        others = cost.update if options[0].stages else cost.seconds - cost.on_batch
-        yield Deferred(least, options.copy, others)
+        cost, share = options[0].cost, placement.least_share
+        others = cost.seconds - cost.on_batch
+        if options[0].stages:  # every stage has a microbatch at least
+            others = (
+                cost.update
+                + (cost.per_pass + cost.accumulation) * share * placement.strategy.stages
+            )
+        yield Deferred(cost.on_batch * share, options.copy, others)
 
     def _options_of(self, placement: Placement) -> Iterator[Option]:
         strategy, cost = placement.strategy, self._quick.breakdown(placement)

@@ -10,7 +10,7 @@ from tenzr_mlir.cost.breakdown import Breakdown, Prices, Stages
 from tenzr_mlir.plan.plan import Plan, revised
 from tenzr_mlir.plan.rewrites import REWRITES, AnalysedStep, Baseline, Rewrite, rewrite_class
 from tenzr_mlir.planner.placement import Placement
-from tenzr_mlir.support.errors import TenzrError, located
+from tenzr_mlir.support.errors import TenzrError, located, plural
 from tenzr_mlir.support.grouping import grouped
 
 TIE = 1.01
@@ -137,14 +137,11 @@ class RewriteOptions:
 
     def refusal(self, unsuited: Option) -> TenzrError:
         if unsuited.stages:
-            obstacles = [
-                self.obstacles[n] for n in ("microbatches", _PIPELINE) if n in self.obstacles
-            ]
+            obstacle = self.obstacles.get("microbatches") or self.obstacles.get(_PIPELINE)
             return TenzrError(
-                obstacles[0]
-                if obstacles
-                else f"{unsuited.name} needs two microbatches or more, and splits the batch "
-                f"{unsuited.batch_shards} ways. Each device needs a whole number of examples in each."
+                obstacle
+                or f"{unsuited.name} needs two microbatches or more, with a whole number of "
+                f"examples in each for all {plural(unsuited.batch_shards, 'replica')}."
             )
         baseline = unsuited.baseline(self._step, unsuited.cost)
         tables = [table for table in self._fixed.values() if table.estimate(baseline) is None]
@@ -168,10 +165,10 @@ class RewriteOptions:
                     longer.append(form)
                 for table, cost in self._priced(name, baseline) if name in free else ():
                     longer.append(_Form(cost, {**form.tables, name: table}))
-            # More microbatches are slower on one stage, but leave a smaller bubble.
-            is_early = option.stages is not None and name != _PIPELINE
-            groups = grouped(longer, lambda form: form.cost.passes) if is_early else {0: longer}
-            forms = [form for group in groups.values() for form in _pareto_front(group)]
+            if option.stages and name != _PIPELINE:
+                forms = list(_fronts_by_count(longer, option.stages.size))
+            else:
+                forms = _pareto_front(longer)
         return forms
 
     def _priced(self, name: str, baseline: Baseline) -> Iterator[tuple[Rewrite, Breakdown]]:
@@ -189,6 +186,14 @@ class RewriteOptions:
             self.obstacles[name] = str(refusal)
             return ()
         return [table for table in tables if not table.is_identity]
+
+
+def _fronts_by_count(forms: list[_Form], stages: int) -> Iterator[_Form]:
+    """More microbatches are slower on one stage, but leave a smaller bubble. Too few never pay."""
+    by_count = grouped(forms, lambda form: form.cost.passes)
+    for count, alike in by_count.items():
+        if count >= min(stages, max(by_count)):
+            yield from _pareto_front(alike)
 
 
 def _pareto_front(forms: list[_Form]) -> list[_Form]:

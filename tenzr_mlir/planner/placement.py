@@ -17,6 +17,8 @@ from functools import cached_property
 from itertools import permutations, product
 
 from tenzr_mlir.factors.axes import Axes, all_axes, axis_names, num_shards, prime_axes, to_spec
+from tenzr_mlir.passes.pipeline.cost import useful_interleaves
+from tenzr_mlir.passes.pipeline.schedule import Schedule
 from tenzr_mlir.plan.activations import Activations
 from tenzr_mlir.plan.layout import Layout
 from tenzr_mlir.plan.tables import from_table
@@ -79,6 +81,18 @@ class Placement:
         return self.strategy.zero or bool(
             self.strategy.degrees.keys() - {"spare", "stages", "data"}
         )
+
+    @cached_property
+    def least_share(self) -> float:
+        """The share of the layers' time that is left with the stages, under the least bubble."""
+        stages, layers = self.strategy.stages, self._sizes.layers
+        if stages == 1:
+            return 1
+        microbatches = self._sizes.batch // self.strategy.batch_shards
+        schedules = (
+            Schedule(stages, microbatches, n, layers) for n in useful_interleaves(layers, stages)
+        )
+        return 1 / (stages * (1 - min(schedule.bubble for schedule in schedules)))
 
     @property
     def shared_axes(self) -> set[str]:

@@ -137,7 +137,7 @@ class QuickCost:
 
     def least_seconds(self, placement: Placement) -> float:
         """Returns the time without the state's part, which many strategies have in common."""
-        return sum(self.prices(placement).total) / placement.strategy.stages
+        return sum(self.prices(placement).total) * placement.least_share
 
     def compute_seconds(self, placement: Placement) -> float:
         return self.prices(placement).total.compute
@@ -154,9 +154,9 @@ class QuickCost:
             axes = all_axes(placement.axes[job] for job in jobs)
             return lambda tensor: tuple(without(dim, axes) for dim in stored(tensor))
 
-        # In microbatches, each replica adds up a gradient of its own. A stage holds its weights too.
+        # In microbatches, each replica adds up its own gradient. A stage holds its weights too.
         has_stages = placement.strategy.stages > 1
-        jobs = ("stages", "data", "fsdp") if has_stages else ("data",)
+        jobs = ("stages", "data", "fsdp", "context") if has_stages else ("data",)
         held, replicas = less(*jobs), all_axes(placement.axes[job] for job in jobs)
         totals = work.gradient_totals.items()
         gradient_bytes = sum(nbytes / _shards(held(tensor)) for tensor, nbytes in totals)

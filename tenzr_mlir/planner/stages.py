@@ -52,7 +52,7 @@ class HeldWeights:
     ) -> tuple[Breakdown, Stages]:
         """Returns the cost of one pass through all the layers, and what sharing them out costs."""
         stage, count = placement.axes["stages"], placement.strategy.stages
-        manual = placement.axes["data"] + placement.axes["fsdp"]
+        of_tokens = all_axes(placement.axes[job] for job in ("data", "fsdp", "context"))
 
         def seconds(kind: str, axes: Axes, nbytes: float) -> float:
             collective = CollectiveOp.over(kind, axes, (math.ceil(nbytes),))
@@ -61,8 +61,8 @@ class HeldWeights:
         memory = once = copied = exchanged = 0.0
         for weight, alike in self._weights.items():
             stored = all_axes(weight.tensor.as_stored(placement))
-            shared = manual if weight.is_in_layers else manual + stage
-            held = weight.tensor.elements * alike / num_shards(without(stored, manual + stage))
+            shared = of_tokens if weight.is_in_layers else of_tokens + stage
+            held = weight.tensor.elements * alike / num_shards(without(stored, of_tokens + stage))
             if weight.is_in_layers:
                 # cuBLAS needs each layer's row copied out, and its gradient is added to a total.
                 per_element = 2 * self._passes * weight.element_bytes

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
+import numpy as np
+
 from tenzr_mlir.factors.axes import Axes, local_shape, prime_axes
 from tenzr_mlir.graph.graph import Op, Value
 from tenzr_mlir.ir.op_kinds import DYNAMIC_SLICE
 from tenzr_mlir.model.collectives import DEVICE_LISTS, collective_of
-from tenzr_mlir.sharding import Mesh, SubAxis
+from tenzr_mlir.sharding import Mesh
 from tenzr_mlir.spmd.collective import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER, CollectiveOp
 
 # The rarer collectives, and the one whose traffic each has. How much a ragged all-to-all sends
@@ -24,14 +26,13 @@ def axes_spanned(mesh: Mesh, groups: Iterable[Sequence[int]]) -> Axes:
     """Returns the prime sub-axes along which the devices of some group differ."""
     primes = prime_axes(mesh, mesh.axis_names)
     positions = {device: position for position, device in enumerate(mesh.devices)}
-    spanned: set[SubAxis] = set()
-    for group in groups:
-        stride, places = mesh.size, [positions[device] for device in group]
-        for axis in primes:
-            stride //= axis.size
-            if len({place // stride % axis.size for place in places}) > 1:
-                spanned.add(axis)
-    return tuple(axis for axis in primes if axis in spanned)
+    pairs = [(positions[group[0]], positions[device]) for group in groups for device in group]
+    if not (primes and pairs):
+        return ()
+    coordinates = np.unravel_index(np.array(pairs), [axis.size for axis in primes])
+    return tuple(
+        axis for axis, along in zip(primes, coordinates, strict=True) if np.ptp(along, axis=1).any()
+    )
 
 
 def with_slices(collective: CollectiveOp, slices: Iterable[int]) -> CollectiveOp:
