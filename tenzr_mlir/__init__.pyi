@@ -9,6 +9,7 @@ from .analysis.schema import FinalSharding as FinalSharding
 from .analysis.schema import Finding as Finding
 from .analysis.schema import HostMemory as HostMemory
 from .analysis.schema import KernelCall as KernelCall
+from .analysis.schema import PipelineAccount as PipelineAccount
 from .analysis.schema import RematAccount as RematAccount
 from .analysis.schema import Residual as Residual
 from .analysis.schema import ScopeMemory as ScopeMemory

@@ -28,6 +28,7 @@ from tenzr_mlir.passes.microbatching.replicas import Output
 from tenzr_mlir.passes.pipeline import ops
 from tenzr_mlir.passes.pipeline.axes import PipelineAxes
 from tenzr_mlir.passes.pipeline.pieces import Direction, Piece, Pieces, Stack
+from tenzr_mlir.passes.pipeline.record import RESIDUALS, as_buffer
 from tenzr_mlir.passes.pipeline.schedule import Schedule
 from tenzr_mlir.passes.pipeline.storage import Storage
 from tenzr_mlir.passes.pipeline.totals import Totals
@@ -134,7 +135,8 @@ class _Builder:
             self._totals.allocate(output, is_by_layer=True)
         for row in pieces.residuals.values() if is_forward else ():
             shape = (schedule.live_chunks * schedule.chunk_size, *shape_of(row)[1:])
-            state["saved", row] = self._pinned(loop_ops.filled(shape, element_type(row), 0), row)
+            ring = as_buffer(loop_ops.filled(shape, element_type(row), 0), RESIDUALS)
+            state["saved", row] = self._pinned(ring, row)
 
     def _tick(self, direction: Direction, tick: SsaValue) -> None:
         """Runs one chunk on one microbatch, and passes the carries on."""

@@ -14,6 +14,9 @@ from tenzr_mlir.support.weak_cache import weakly_cached
 
 _MOST_CHUNKS = 16  # each takes collective permutes of its own to reach its stage
 _ROUNDS_IN_RINGS = 8  # two each for the inputs and the results of both scans
+# XLA gathers and scatters only along a first dimension. So with several examples in a microbatch,
+# sequence parallelism transposes a value at each of its collectives.
+_TRANSPOSES_IN_A_LAYER = 10
 # With one layer in a chunk there is no inner loop, so a send overlaps the other direction's tick.
 _EXPOSED_BESIDE_ONE_LAYER = 0.6
 
@@ -82,7 +85,11 @@ def cost_in_stages(baseline: Baseline, interleave: int) -> Breakdown:
     schedule = Schedule(stages.size, cost.passes, interleave, step.layers)
     around, repeated = prices.seconds(step.dealt_out), prices.seconds(step.repeated)
     on_batch, share = cost.on_batch / stages.size, 1 / (stages.size * (1 - schedule.bubble))
-    in_layers = max(cost.seconds - cost.update - around - repeated, 0) * share
+    in_layers = max(cost.seconds - cost.update - around - repeated, 0)
+    batch = baseline.step.structure.batch
+    if stages.gathered_ways > 1 and batch and batch.size > baseline.batch_shards * cost.passes:
+        gathered = prices.nbytes(step.carries) * stages.gathered_ways
+        in_layers += prices.memory_seconds(2 * gathered * _TRANSPOSES_IN_A_LAYER * step.layers)
     in_ends = around * schedule.rounds / cost.passes + repeated
 
     carried = prices.nbytes(step.carries) / cost.passes
@@ -101,7 +108,7 @@ def cost_in_stages(baseline: Baseline, interleave: int) -> Breakdown:
         on_batch,
         cost.resident,
         tuple(map(with_rings, cost.moments)),
-        per_pass=max(in_layers + in_ends + sending - on_batch, 0),
+        per_pass=max(in_layers * share + in_ends + sending - on_batch, 0),
         update=cost.update + stages.exchange_seconds * (interleave > 1),
         passes=cost.passes,
     )

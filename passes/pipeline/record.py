@@ -1,30 +1,47 @@
-"""What a pipeline's manual computation says of itself, for reports."""
+"""What a pipeline's ops say of themselves, for reports."""
 
 from typing import NamedTuple
 
-from tenzr_mlir.ir.bindings import ir
+from tenzr_mlir.ir.bindings import SsaValue, ir
 from tenzr_mlir.ir.ops import dictionary_attribute
 from tenzr_mlir.passes.pipeline.schedule import Schedule
 
-_RECORD = "tenzr.schedule"
+_SCHEDULE = "tenzr.schedule"
+BUFFER = "tenzr.pipeline_buffer"
+"""On the op that makes an empty buffer: what it is for."""
+RESIDUALS, GRADIENTS = "residuals", "gradients"
 
 
 class PipelineRecord(NamedTuple):
+    """It is on the pipeline's manual computation."""
+
     schedule: Schedule
+    axis: str
     trains: bool
     """Whether it has a backward pass."""
+    stacks: int
+    """How many of the first operands have a row for each layer."""
 
-
-def record_pipeline(manual: ir.Operation, schedule: Schedule, trains: bool) -> None:
-    i32 = ir.IntegerType.get_signless(32)
-    sizes = {name: ir.IntegerAttr.get(i32, size) for name, size in schedule._asdict().items()}
-    manual.attributes[_RECORD] = ir.DictAttr.get({**sizes, "trains": ir.BoolAttr.get(trains)})
+    def write(self, manual: ir.Operation) -> None:
+        i32, sizes = ir.IntegerType.get_signless(32), self.schedule._asdict()
+        fields: dict[str, ir.Attribute] = {n: ir.IntegerAttr.get(i32, sizes[n]) for n in sizes}
+        fields["axis"], fields["trains"] = (
+            ir.StringAttr.get(self.axis),
+            ir.BoolAttr.get(self.trains),
+        )
+        fields["stacks"] = ir.IntegerAttr.get(i32, self.stacks)
+        manual.attributes[_SCHEDULE] = ir.DictAttr.get(fields)
 
 
 def recorded_pipeline(op: ir.Operation) -> PipelineRecord | None:
     """Returns None for any op but a pipeline's manual computation."""
-    fields = {name: field.value for name, field in dictionary_attribute(op, _RECORD).items()}
-    if fields.keys() != {*Schedule._fields, "trains"}:
+    fields = {name: field.value for name, field in dictionary_attribute(op, _SCHEDULE).items()}
+    if fields.keys() != {*Schedule._fields, *PipelineRecord._fields[1:]}:
         return None
-    trains = fields.pop("trains")
-    return PipelineRecord(Schedule(**fields), trains)
+    schedule = Schedule(*map(fields.pop, Schedule._fields))
+    return PipelineRecord(schedule, **fields)
+
+
+def as_buffer(empty: SsaValue, kind: str) -> SsaValue:
+    ir.OpResult(empty).owner.attributes[BUFFER] = ir.StringAttr.get(kind)
+    return empty

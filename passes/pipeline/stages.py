@@ -16,7 +16,7 @@ from tenzr_mlir.passes.microbatching.refusals import describe
 from tenzr_mlir.passes.pipeline.axes import PipelineAxes
 from tenzr_mlir.passes.pipeline.builder import build_pipeline
 from tenzr_mlir.passes.pipeline.pieces import Pieces
-from tenzr_mlir.passes.pipeline.record import record_pipeline
+from tenzr_mlir.passes.pipeline.record import PipelineRecord
 from tenzr_mlir.passes.pipeline.scans import FAILURE, LayerScans, find_layers
 from tenzr_mlir.passes.pipeline.schedule import Schedule
 from tenzr_mlir.passes.remat.dead_code import erase_dead_code
@@ -53,7 +53,8 @@ def run_in_stages(module: ir.Operation, axis: str, interleave: int) -> list[str]
         warnings += _extra_work(pieces, schedule)
         with ir.InsertionPoint(loop):
             manual, results = build_pipeline(pieces, schedule, axes)
-        record_pipeline(manual, schedule, trains=pieces.backward is not None)
+        stacks = len(set(pieces.stacks.values()))
+        PipelineRecord(schedule, axis, pieces.backward is not None, stacks).write(manual)
     for inner in nested_ops(manual)[1:]:
         drop_axes(inner, axes.manual, axes.mesh)
     for output, result in results.items():

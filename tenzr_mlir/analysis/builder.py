@@ -9,6 +9,7 @@ from tenzr_mlir.analysis.budget import replicated_share, weights_among
 from tenzr_mlir.analysis.excerpts import with_excerpts
 from tenzr_mlir.analysis.findings import Evidence, find_problems
 from tenzr_mlir.analysis.hlo_provenance import trace_collectives
+from tenzr_mlir.analysis.pipeline_account import pipeline_account
 from tenzr_mlir.analysis.provenance import Provenance
 from tenzr_mlir.analysis.remat_account import remat_accounts
 from tenzr_mlir.analysis.schema import Explanation, HostMemory, RematAccount, ScopeMemory
@@ -97,6 +98,13 @@ def build_explanation(
         **vars(host), transfer_bytes=costs.host_bytes, transfer_seconds=time.host_transfers
     )
     size = step_size(structure, provenance.plan)
+    pipeline = pipeline_account(estimated.costs)
+    # A pipeline's residuals are in rings, which its own account has.
+    remat = (
+        ()
+        if pipeline
+        else _remat_accounts(structure, estimated.costs, machine, None if compiled else time)
+    )
     network_bytes = sum(row.network_bytes or 0 for row in rows)
     explanation = Explanation(
         mode="compiled" if compiled else "estimate",
@@ -127,7 +135,8 @@ def build_explanation(
         values=tables.value_layouts(graph, mesh),
         compiler_options=describe_options(prepared.compiler_options),
         counts_memory_time=machine.counts_memory_time,
-        remat=_remat_accounts(structure, estimated.costs, machine, None if compiled else time),
+        remat=remat,
+        pipeline=pipeline,
         memory_by_layer=temporaries_by_layer(structure, footprint.by_owner),
         network_bytes=network_bytes if machine.hardware.node_size else None,
         examples_per_second=per_second(size.examples, time.total),

@@ -208,13 +208,42 @@ class RematAccount:
 
 
 @dataclass(frozen=True)
+class PipelineAccount:
+    """A pipeline's schedule, and the estimate's bytes on one device. All stages hold the same.
+
+    Attributes:
+        axis, stages, microbatches, interleave, layers: As the plan and the model have them.
+        trains: Whether the pipeline has a backward pass.
+        bubble: The share of the layers' time in which a stage has no microbatch, or no layer.
+        weight_bytes: The stage's rows of the layers' weights and caches, as they are gathered.
+        gradient_bytes: The sums that it accumulates.
+        residual_bytes: What it saves for the microbatches that are in flight.
+        activation_wire_bytes: What it sends to other stages while the pipeline runs.
+        weight_wire_bytes: What it sends to them before and after that.
+    """
+
+    axis: str
+    stages: int
+    microbatches: int
+    interleave: int
+    layers: int
+    trains: bool
+    bubble: float
+    weight_bytes: int
+    gradient_bytes: int
+    residual_bytes: int
+    activation_wire_bytes: int
+    weight_wire_bytes: int
+
+
+@dataclass(frozen=True)
 class Finding:
     """Something that is wrong with a sharding, how to `fix` it, and the `rules` to blame.
 
     Attributes:
         kind: over-memory-limit, near-memory-limit, rematerialized, replicated-tensor,
             gathered-weights, repeated-work, unused-axis, conflicting-rules, unpartitioned-op,
-            gather-in-loop, unknown-kernel, unknown-trip-count or unmodelled-option.
+            gather-in-loop, split-layers, unknown-kernel, unknown-trip-count or unmodelled-option.
         impact: The share of the step's time or of its peak memory that is at stake. For a peak
             that is over its limit, it is more than 1.
         about: The axes, ops, scopes or tensors that it concerns. Two findings of one kind that
@@ -267,3 +296,4 @@ class Explanation:
     network_bytes: int | None = None
     examples_per_second: float | None = None
     tokens_per_second: float | None = None
+    pipeline: PipelineAccount | None = None

@@ -80,6 +80,7 @@ class Report(Explanation):
         compiler_options: The plan's options for XLA, under which the figures hold, as "name=value".
         counts_memory_time: Whether the times include reading and writing a device's memory. That
             needs a `memory_bandwidth`. It is None in a stored report that does not say.
+        pipeline: The bubble, a stage's memory and the traffic between stages, or None.
         remat: What each stack of layers saves for its backward pass, and what it recomputes.
         memory_by_layer: The temporaries at the peak by layer and role, which need no scopes.
         network_bytes: Those of the wire bytes that leave the node, or the TPU slice. The others

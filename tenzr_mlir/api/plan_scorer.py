@@ -87,6 +87,8 @@ class PlanScorer:
         estimated = estimate_module(prepared, model, ASSUMED_TRIP_COUNT)
         time = step_time(Machine(self.hardware, plan.mesh), estimated.costs)
         in_loops = any(counted.op and counted.op.loop for counted in estimated.costs.collectives)
+        # O1 gains nothing in a pipeline, and takes twice as long to compile it.
+        in_loops = in_loops and plan.pipeline is None
         # A score is kept, and must not keep the graph alive.
         footprint = estimated.footprint._replace(by_value=Counter(), by_owner=Counter())
         copying, flops = time.host_transfers or 0, estimated.costs.flops

@@ -79,6 +79,8 @@ class Stages(NamedTuple):
     size: int
     interleave: int
     """As the user has pinned it, or else 0."""
+    gathered_ways: int
+    """Into how many pieces sequence parallelism cuts the values that a layer gathers."""
     send_seconds: Callable[[float], float]
     """The time to send so many bytes to the next stage."""
     exchange_seconds: float

@@ -94,4 +94,6 @@ class HeldWeights:
             update=cost.update + once,
         )
         send = cache(lambda nbytes: seconds(PERMUTE, stage, nbytes))
-        return cost, Stages(stage[0].name, count, placement.strategy.interleave, send, exchange)
+        strategy = placement.strategy
+        ways = strategy.tensor if strategy.sequence_parallel else 1
+        return cost, Stages(stage[0].name, count, strategy.interleave, ways, send, exchange)

@@ -13,7 +13,7 @@ from rich.cells import cell_len
 from tenzr_mlir.analysis.schema import Collective, Explanation, FinalSharding, Finding
 from tenzr_mlir.model.types import describe_bytes, describe_type
 from tenzr_mlir.plan.labels import short_label
-from tenzr_mlir.report import remat, words
+from tenzr_mlir.report import pipeline, remat, words
 from tenzr_mlir.report.groups import (
     Group,
     collective_groups,
@@ -110,6 +110,8 @@ def _totals(report: Explanation) -> Iterator[tuple[str, str]]:
     if report.remat:
         yield "Remat", remat.describe_remat(report)
         yield from (("", sentence) for sentence in remat.obstacles(report))
+
+    yield from zip(("Pipeline", "", ""), pipeline.sentences(report), strict=False)
 
     wire = describe_bytes(report.wire_bytes)
     if report.wire_bytes_uncredited != report.wire_bytes:

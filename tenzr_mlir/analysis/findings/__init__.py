@@ -3,7 +3,7 @@
 A check is a function from the `Evidence` to its findings.
 """
 
-from tenzr_mlir.analysis.findings import of_compute, of_memory, of_traffic
+from tenzr_mlir.analysis.findings import of_compute, of_memory, of_stages, of_traffic
 from tenzr_mlir.analysis.findings.evidence import Evidence
 from tenzr_mlir.analysis.schema import Finding
 
@@ -24,6 +24,7 @@ _CHECKS_FOR_SEVERAL_DEVICES = (
     of_memory.replicated_values,
     of_memory.baked_weights,
     of_memory.gathered_weights,
+    of_stages.split_layers,
     of_traffic.unpartitioned_ops,
     of_traffic.conflicting_rules,
     of_traffic.gathers_in_loops,

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tenzr_mlir.analysis.schema import Explanation
-from tenzr_mlir.report import remat
+from tenzr_mlir.report import pipeline, remat
 from tenzr_mlir.report.html.frame import in_notebook, render
 from tenzr_mlir.report.html.tables import page_data
 from tenzr_mlir.report.text_width import printable
@@ -13,7 +13,7 @@ _SCRIPTS = ("tables.js", "tiling.js", "page.js")
 
 def page(report: Explanation) -> str:
     data = _printable(page_data(report))
-    return render("page.html", _SCRIPTS, report=report, remat=remat, data=data)
+    return render("page.html", _SCRIPTS, report=report, remat=remat, pipeline=pipeline, data=data)
 
 
 def notebook_html(report: Explanation) -> str:
