@@ -76,7 +76,10 @@ class _Analysis(NamedTuple):
 
 
 class ModelToPlan:
-    """The source, and all that the caller has settled for it. The arguments are `autoshard`'s."""
+    """The source, and all that the caller has settled for it.
+
+    The arguments are `autoshard`'s. `searches` is how many problems the caller is going to solve.
+    """
 
     def __init__(
         self,
@@ -89,7 +92,7 @@ class ModelToPlan:
         batch_args: str | None = None,
         remat: bool = True,
         offload: bool = True,
-        is_in_sweep: bool = False,
+        searches: int = 1,
     ) -> None:
         artifact = artifact_of(load(source))
         self._module = artifact.parse()
@@ -116,7 +119,7 @@ class ModelToPlan:
         self._artifact, self._dims, self._batch_args = artifact, dims or {}, batch_args
         self._arguments_only, self._may_offload = arguments_only, offload
         self.name = Path(artifact.name).name if artifact.name else "The model"
-        self._is_in_sweep = is_in_sweep
+        self._searches = searches
         self._symbols = symbols_of(module, artifact.export_signature)
         self._manual_mesh = self._find_manual_mesh()
         self._analyses: dict[Hashable, _Analysis] = {}
@@ -177,7 +180,7 @@ class ModelToPlan:
             arguments_only,
             wants_solver=strategy == SEARCH,
             is_mesh_free=not (is_tied or named_axes(hardware)),
-            is_in_sweep=self._is_in_sweep,
+            searches=self._searches,
         )
         stages = [planning]
         if self._may_offload and not (arguments_only or self._symbols):

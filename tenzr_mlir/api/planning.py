@@ -32,8 +32,9 @@ _OPS_TO_ESTIMATE, _LEAST_ESTIMATES, _MOST_ESTIMATES = 12_000, 2, 8
 # With no constraints, the quick cost cannot foresee what propagation will do.
 _MORE_FOR_ARGUMENTS_ONLY = 3
 _MOST_FINALISTS = 3
-# A sweep plans many times, and the winner is nearly always among the first few to be estimated.
-_OPS_TO_ESTIMATE_IN_SWEEP = 4_000
+# The winner is nearly always among the first to be estimated. So all the searches of a sweep share
+# the budget of this many.
+_BUDGETS_IN_SWEEP = 2
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Planning:
         batch: The arguments that the user has named as the batch.
         wants_solver: Whether the user has asked for it.
         is_mesh_free: Whether no rule, shard_map or bandwidth is tied to the start's axes.
-        is_in_sweep: Whether it is one of many, each of which gets fewer estimates.
+        searches: How many the caller makes in all, as a sweep makes one for each row.
         solved: The solver's plans so far, which all stages of offloading share.
     """
 
@@ -62,13 +63,13 @@ class Planning:
     arguments_only: bool
     wants_solver: bool
     is_mesh_free: bool
-    is_in_sweep: bool = False
+    searches: int = 1
     solved: dict[Mesh | int, list[Plan]] = field(default_factory=dict)
 
     @property
     def is_small(self) -> bool:
         """Whether an estimate is so quick that the plan's arguments alone are worth one too."""
-        return not self.is_in_sweep and len(self.step.graph.ops) * 3 <= _OPS_TO_ESTIMATE
+        return self.searches == 1 and len(self.step.graph.ops) * 3 <= _OPS_TO_ESTIMATE
 
     @property
     def on_host(self) -> set[int]:
@@ -105,7 +106,7 @@ class Planning:
     def search(
         self, devices: Mesh | int, pins: PinnedDegrees, say: Callable[[str], None]
     ) -> Search:
-        ops_to_estimate = _OPS_TO_ESTIMATE_IN_SWEEP if self.is_in_sweep else _OPS_TO_ESTIMATE
+        ops_to_estimate = _OPS_TO_ESTIMATE * min(self.searches, _BUDGETS_IN_SWEEP) // self.searches
         budget = ops_to_estimate // (len(self.step.graph.ops) or 1)
         budget = min(max(budget, _LEAST_ESTIMATES), _MOST_ESTIMATES)
         board = Scoreboard(self.scorer, self.limit, min(budget, _MOST_FINALISTS), say)

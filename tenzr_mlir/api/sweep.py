@@ -87,6 +87,7 @@ def sweep(
 
     The model is analysed once, and its batch is the same in every row. The other options are those
     of `autoshard`, and hold for every row. Degrees that one row cannot have are that row's reason.
+    The more rows there are, the fewer plans each estimates, so `autoshard` may do a little better.
 
     Args:
         source: Anything that `shard` takes.
@@ -109,7 +110,7 @@ def sweep(
         batch_args=batch_args,
         remat=remat,
         offload=offload,
-        is_in_sweep=True,
+        searches=len(targets) * len(counts),
     )
     rows, refusals, caveats = [], [], dict[str, None]()
     for name, target in targets.items():

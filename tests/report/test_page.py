@@ -3,13 +3,23 @@
 import json
 import os
 import shutil
+from dataclasses import replace
 from itertools import count
 
 import pytest
-from explanations import HOSTILE_SHOWN, collective, explanation, hostile_explanation, tensor
+from explanations import (
+    HOSTILE,
+    HOSTILE_SHOWN,
+    collective,
+    explanation,
+    finding,
+    hostile_explanation,
+    tensor,
+)
 from selenium import webdriver
 from selenium.webdriver import ActionChains, Keys
 from support import MEGATRON, mlp_export, plan
+from tiny_training import SLOW, training_step
 
 import tenzr_mlir as tz
 from tenzr_mlir.report.html.page import notebook_html, page
@@ -183,6 +193,52 @@ def test_names_stay_text(browser):
     assert browser.select("img") == []
     for selector in ("h1", "#findings p", "#arguments td", "#collectives .name", "#temporaries td"):
         assert HOSTILE_SHOWN in browser.select(selector)
+
+
+def test_links_layers_and_cited_rules(browser):
+    cited = replace(finding("It is wrong."), excerpts=(f"[args]\n{HOSTILE}",))
+    held = tuple(tz.TemporaryMemory("", f"layers/{n}", "activations", 512) for n in range(4))
+    changes = {"network_bytes": 1 << 20, "tokens_per_second": 12345.0, "examples_per_second": 3.0}
+    crossing = (collective("a", network_bytes=1024),)
+    browser.open(
+        page(explanation(findings=(cited,), memory_by_layer=held, collectives=crossing, **changes))
+    )
+    assert browser.select("#findings pre") == [f"[args]\n{HOSTILE_SHOWN}"]
+    assert browser.select("#temporaries td") == ["layers/{0..3}", "activations", "2.0 KiB"]
+    assert browser.select("#links li") == ["4.0 MiB inside the node", "1.0 MiB over the network"]
+    assert browser.select("#collectives th:nth-child(6)") == ["Network"]
+    assert browser.column("collectives", 6) == ["1.0 KiB"]
+    assert browser.select("#throughput b") == ["12,300 tokens/s, or 3 examples/s"]
+
+
+def test_the_page_of_plans(browser, tmp_path):
+    hardware, file = replace(SLOW, name=HOSTILE[:-1]), tmp_path / "plans.html"
+    found = tz.autoshard(training_step(), {"<b>": 2}, hardware=hardware, html=file)
+    assert found == tz.autoshard(training_step(), {"<b>": 2}, hardware=hardware)
+    browser.open(file.read_text())
+    assert browser.select("img") == [] and "on <b>=2" in browser.select("#winner h2")[0]
+    assert tz.Plan.loads(browser.select("#winner pre")[0]) == found
+    first, *others = browser.select("#plans .reason")
+    assert "fastest" in first and all("slower" in text or "ties" in text for text in others)
+    assert {"data parallel", "FSDP", "tensor parallel"} <= set(browser.select("#plans summary"))
+    widths = browser.select("#plans td:nth-child(2) i:first-child", "node.offsetWidth")
+    assert len(widths) == len(others) + 1 and min(widths) > 0
+
+
+def test_the_page_of_a_sweep(browser):
+    def row(devices, seconds):
+        figures = HOSTILE, seconds, {"matmuls": seconds}, 1e3 / seconds, 1 / seconds, 0.5, 9
+        return tz.SweepRow(HOSTILE, devices, 10, *figures, plan=plan())
+
+    rows = row(16, 2.0), tz.SweepRow(HOSTILE, 4, 10, reason=HOSTILE), row(8, 4.0), row(32, 2.0)
+    browser.open(tz.Sweep(HOSTILE, rows, {HOSTILE: SLOW}, compiled=False).to_html())
+    assert browser.select("img") == [] and browser.select("h1") == [HOSTILE_SHOWN]
+    assert browser.select(".hardware td:first-child") == ["4", "8", "16", "32"]
+    position = "[node.cx.baseVal.value, node.cy.baseVal.value]"
+    (x8, y8), (x16, y16), (x32, y32) = browser.select("#total circle", position)
+    assert x16 - x8 == pytest.approx(x32 - x16, abs=0.2) and x8 < x16 and y8 > y16 == y32
+    (_, y8), (_, y16), (_, y32) = browser.select("#each circle", position)
+    assert y8 == y16 < y32
 
 
 def test_the_policy_forbids_loading_anything(browser):

@@ -31,6 +31,18 @@ def test_from_eight_devices_to_four(tmp_path):
     assert tz.load(tmp_path / "four.jaxexport").to_exported().nr_devices == 4
 
 
+@pytest.mark.slow
+def test_nnx_fine_tuning_resumes_from_its_checkpoint_with_the_unsharded_losses(tmp_path):
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    import nnx_finetune as example
+
+    _, share, sharded = example.main(tmp_path, steps=2)
+    model = example.Model(nnx.Rngs(0))
+    whole = example.train(nnx.jit(example.train_step), model, example.new_optimizer(model), 4)
+    np.testing.assert_allclose(sharded, whole, rtol=1e-3)
+    assert whole[-1] < whole[0] / 1.5 and share < 0.3
+
+
 @pytest.mark.network
 def test_distilgpt2_writes_the_same_text():
     import distilgpt2
