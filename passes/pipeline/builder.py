@@ -28,7 +28,7 @@ from tenzr_mlir.passes.microbatching.replicas import Output
 from tenzr_mlir.passes.pipeline import ops
 from tenzr_mlir.passes.pipeline.axes import PipelineAxes
 from tenzr_mlir.passes.pipeline.pieces import Direction, Piece, Pieces, Stack
-from tenzr_mlir.passes.pipeline.record import RESIDUALS, as_buffer
+from tenzr_mlir.passes.pipeline.record import RESIDUALS, mark_buffer
 from tenzr_mlir.passes.pipeline.schedule import Schedule
 from tenzr_mlir.passes.pipeline.storage import Storage
 from tenzr_mlir.passes.pipeline.totals import Totals
@@ -135,7 +135,7 @@ class _Builder:
             self._totals.allocate(output, is_by_layer=True)
         for row in pieces.residuals.values() if is_forward else ():
             shape = (schedule.live_chunks * schedule.chunk_size, *shape_of(row)[1:])
-            ring = as_buffer(loop_ops.filled(shape, element_type(row), 0), RESIDUALS)
+            ring = loop_ops.filled(shape, element_type(row), 0)
             state["saved", row] = self._pinned(ring, row)
 
     def _tick(self, direction: Direction, tick: SsaValue) -> None:
@@ -194,10 +194,10 @@ class _Builder:
         for carry in direction.carries:
             key, new = ("travelling", carry.result), made[carry.following]
             state[key] = ops.select(is_layer, new, state[key]) if is_layer else new
-        for saved in (
-            dict.fromkeys(pieces.residuals.values()) if direction is pieces.forward else ()
-        ):
+        rings = dict.fromkeys(pieces.residuals.values()) if direction is pieces.forward else ()
+        for number, saved in enumerate(rings):
             ring = loop_ops.update_slice(state["saved", saved], made[saved], {0: slot})
+            mark_buffer(ring, RESIDUALS, number)
             state["saved", saved] = self._pinned(ring, saved)
         for output, part in direction.outputs.items():
             self._totals.add_row(output, made[part], row, unit.microbatch, unit.is_busy)

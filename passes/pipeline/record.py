@@ -7,9 +7,8 @@ from tenzr_mlir.ir.ops import dictionary_attribute
 from tenzr_mlir.passes.pipeline.schedule import Schedule
 
 _SCHEDULE = "tenzr.schedule"
-BUFFER = "tenzr.pipeline_buffer"
-"""On the op that makes an empty buffer: what it is for."""
-RESIDUALS, GRADIENTS = "residuals", "gradients"
+RESIDUALS, GRADIENTS = "tenzr.residual_ring", "tenzr.accumulator"
+"""On each op that updates such a buffer: the buffer's number."""
 
 
 class PipelineRecord(NamedTuple):
@@ -42,6 +41,6 @@ def recorded_pipeline(op: ir.Operation) -> PipelineRecord | None:
     return PipelineRecord(schedule, **fields)
 
 
-def as_buffer(empty: SsaValue, kind: str) -> SsaValue:
-    ir.OpResult(empty).owner.attributes[BUFFER] = ir.StringAttr.get(kind)
-    return empty
+def mark_buffer(updated: SsaValue, kind: str, number: int) -> None:
+    i32 = ir.IntegerType.get_signless(32)
+    ir.OpResult(updated).owner.attributes[kind] = ir.IntegerAttr.get(i32, number)

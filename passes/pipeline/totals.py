@@ -19,7 +19,7 @@ from tenzr_mlir.passes.microbatching.manual import ManualRegion, Split
 from tenzr_mlir.passes.microbatching.replicas import Output
 from tenzr_mlir.passes.pipeline import ops
 from tenzr_mlir.passes.pipeline.axes import PipelineAxes
-from tenzr_mlir.passes.pipeline.record import GRADIENTS, as_buffer
+from tenzr_mlir.passes.pipeline.record import GRADIENTS, mark_buffer
 from tenzr_mlir.passes.pipeline.schedule import Schedule
 from tenzr_mlir.passes.pipeline.storage import Storage
 from tenzr_mlir.sharding import Dim, PartitionSpec
@@ -52,8 +52,6 @@ class Totals:
         if output in self._by_context:
             shape.insert(0, self._axes.size(*self._axes.context))
         empty = loop_ops.identity(output.combiner or ADD, tuple(shape), element_type(output.total))
-        if output.combiner and shape:
-            as_buffer(empty, GRADIENTS)
         self.state[output], self._is_by_layer[output] = self._pinned(output, empty), is_by_layer
 
     def add(self, output: Output, part: SsaValue, round: SsaValue, counts: SsaValue) -> None:
@@ -97,6 +95,8 @@ class Totals:
         new = loop_ops.binary(output.combiner, old, part) if output.combiner else part
         new = new if counts is None else ops.select(counts, new, old)
         self.state[output] = loop_ops.update_slice(total, new, starts) if starts else new
+        if output.combiner:
+            mark_buffer(self.state[output], GRADIENTS, list(self._is_by_layer).index(output))
 
     def _leaving(self, output: Output) -> tuple[SsaValue, Split]:
         total, stage, data, dim = (

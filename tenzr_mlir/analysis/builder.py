@@ -9,7 +9,7 @@ from tenzr_mlir.analysis.budget import replicated_share, weights_among
 from tenzr_mlir.analysis.excerpts import with_excerpts
 from tenzr_mlir.analysis.findings import Evidence, find_problems
 from tenzr_mlir.analysis.hlo_provenance import trace_collectives
-from tenzr_mlir.analysis.pipeline_account import pipeline_account
+from tenzr_mlir.analysis.pipeline_account import pipeline_account, useful_share
 from tenzr_mlir.analysis.provenance import Provenance
 from tenzr_mlir.analysis.remat_account import remat_accounts
 from tenzr_mlir.analysis.schema import Explanation, HostMemory, RematAccount, ScopeMemory
@@ -130,7 +130,10 @@ def build_explanation(
         compiler=compiled and compiled.compiler,
         kernels=kernels,
         time_by_scope=tables.time_by_scope(time.spent, prepared.sites),
-        share_of_peak_flops=costs.flops / machine.chip.flops / (time.total or 1),
+        share_of_peak_flops=costs.flops
+        * useful_share(costs)
+        / machine.chip.flops
+        / (time.total or 1),
         host=on_host if host.peak or costs.host_bytes else None,
         values=tables.value_layouts(graph, mesh),
         compiler_options=describe_options(prepared.compiler_options),

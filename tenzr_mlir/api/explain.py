@@ -74,7 +74,7 @@ class Report(Explanation):
         kernels: Each custom call and ragged dot, with its flops and bytes.
         host: What lies in the host's memory, which is no part of `memory`, or None if nothing does.
         time_by_scope: Where the step's time goes, the slowest scope first.
-        share_of_peak_flops: The flops over those that the step's time would allow.
+        share_of_peak_flops: The flops, less a pipeline's bubble, over those that the time allows.
         values: The shardings of the values inside, after propagation. A stored report may lack
             them, and they are then None.
         compiler_options: The plan's options for XLA, under which the figures hold, as "name=value".

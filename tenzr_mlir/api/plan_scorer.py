@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tenzr_mlir.analysis.builder import EstimatedModule, build_explanation, estimate_module
+from tenzr_mlir.analysis.pipeline_account import useful_share
 from tenzr_mlir.analysis.schema import Explanation
 from tenzr_mlir.api.artifact import Artifact
 from tenzr_mlir.api.shard import apply_to_copy
@@ -91,7 +92,8 @@ class PlanScorer:
         in_loops = in_loops and plan.pipeline is None
         # A score is kept, and must not keep the graph alive.
         footprint = estimated.footprint._replace(by_value=Counter(), by_owner=Counter())
-        copying, flops = time.host_transfers or 0, estimated.costs.flops
+        flops = round(estimated.costs.flops * useful_share(estimated.costs))
+        copying = time.host_transfers or 0
         return Score(time.total, footprint, in_loops, copying, _by_activity(time.spent), flops)
 
     def explain(

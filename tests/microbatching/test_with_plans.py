@@ -151,3 +151,15 @@ def test_an_obstacle_is_told():
     source = export(step, {"a": normal(4, 6), "b": normal(4, 6)}, normal(8, 4), normal(8, 1))
     with pytest.raises(tz.TenzrError, match="examples interact"):
         tz.autoshard(source, 2, microbatches=2)
+
+
+@pytest.mark.parametrize("scanned", [False, True])
+def test_replicas_reduce_their_gradients_once_however_many_microbatches_there_are(scanned):
+    source = export(language_model(scanned, remat=False), *language_inputs())
+
+    def wire_bytes(count):
+        split = {"count": count, "args": "{tokens,labels}"}
+        rules = tz.Plan({"data": 2}, {"{tokens,labels}": ["data"]}, microbatches=split)
+        return tz.explain(tz.shard(source, rules)).wire_bytes
+
+    assert wire_bytes(8) == pytest.approx(wire_bytes(1), rel=0.2)

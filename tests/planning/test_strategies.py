@@ -17,6 +17,7 @@ from support import specs
 
 import tenzr_mlir as tz
 from tenzr_mlir.planner.search import Search
+from tenzr_mlir.planner.strategy import JOBS
 
 SLOW = tz.Hardware(flops=1e9, bandwidth=1e9)  # splitting pays even at these sizes
 H100 = tz.Hardware.preset("h100")
@@ -164,12 +165,12 @@ def test_a_cache_is_split_by_more_devices_than_it_has_heads():
     ("mesh", "strategy", "message"),
     [
         (8, {"tensor": 3}, "multiply to 3, which does not divide the number of devices, 8"),
-        (8, dict.fromkeys(("data", "fsdp", "tensor", "context", "experts"), 1), "1, which is not"),
+        (8, dict.fromkeys(JOBS[1:], 1), "1, which is not"),
         (16, {"tensor": 16}, "tensor=16 does not divide the 8 heads"),
         (16, {"data": 4, "fsdp": 4}, "data=4,fsdp=4 would split the batch 16 ways"),
         (32, {"context": 32}, "context=32 does not divide the sequence of 16"),
         (8, {"experts": 2}, "needs a mixture of experts"),
-        (8, {"stages": 2}, "pipeline"),
+        (8, {"stages": 8}, "8 stages need as many layers, and the scan has 2"),
         (8, {"tensors": 2}, 'no degree "tensors".*"tensor"'),
         (8, {"fsdp": 0}, "positive integer"),
         (8, {"zero": 2}, "1 or 0"),
