@@ -17,6 +17,7 @@ from itertools import takewhile
 
 from tenzr_mlir.analysis.schema import TemporaryMemory
 from tenzr_mlir.graph.graph import Loop, Op, Value
+from tenzr_mlir.ir.op_kinds import BROADCAST
 from tenzr_mlir.structure.layers import Stack
 from tenzr_mlir.structure.structure import Structure
 
@@ -49,6 +50,10 @@ def _role_of(structure: Structure, value: Value | None) -> str:
         return _OTHER
     if value in structure.weight_views:
         return "copies of weights"
+    if value.producer and value.producer.kind == BROADCAST:
+        # Zeros say nothing by themselves, but a loop may start its stack of gradients from them.
+        made = (result for use in value.uses for result in use.op.results)
+        value = next((result for result in made if result.shape == value.shape), value)
     if any(value in head.values for head in structure.heads):
         return "logits"
     counts = Counter(structure.dimensions.of(value))

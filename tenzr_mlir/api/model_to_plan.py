@@ -208,8 +208,12 @@ class ModelToPlan:
         return without_memory_kinds(start)  # the scorer adds them, once a plan has its shardings
 
     def _guessed_dims(self, mesh: Mesh, limit: int | None) -> dict[str, int]:
-        """Without a limit, a plan for some size of a symbol is a fair one for other sizes too."""
-        missing = [name for name in self._symbols if name not in self._dims and limit is None]
+        """Without a limit, a plan for some size of a symbol is a fair one for other sizes too.
+
+        But the rows of a sweep can be compared only at one size.
+        """
+        may_guess = limit is None and self._searches == 1
+        missing = [name for name in self._symbols if name not in self._dims and may_guess]
         return dict.fromkeys(missing, _SYMBOL_SIZE_PER_DEVICE * mesh.size)
 
     def _analyse(self, start: Plan, specialization: Specialization, batch: list[Slot]) -> _Analysis:

@@ -3,6 +3,7 @@
 import json
 from functools import cache
 
+import jax
 import jax.numpy as jnp
 import pytest
 from support import export, normal
@@ -70,6 +71,12 @@ def test_a_program_with_no_batch_counts_steps():
     sweep = tz.sweep(export(lambda a: jnp.tanh(a) * 2, normal(64, 64)), [2], "h100")
     assert sweep.rows[0].step_seconds and sweep.rows[0].tokens_per_second is None
     assert "Steps/s" in str(sweep) and "Steps a second" in sweep.to_html()
+
+
+def test_a_symbolic_batch_needs_a_size():
+    batch = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("b"), 8), "float32")
+    with pytest.raises(tz.TenzrError, match='symbolic sizes "b"'):
+        tz.sweep(export(jnp.tanh, batch), [2, 4], SLOW)
 
 
 @pytest.mark.parametrize(
