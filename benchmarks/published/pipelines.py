@@ -14,6 +14,7 @@ import warnings
 from functools import cache
 from pathlib import Path
 
+import jax
 from reporting import header, row
 
 import tenzr_mlir as tz
@@ -65,6 +66,7 @@ def predict(run):
 def main(words):
     table = Path(os.environ["TENZR_PUBLIC_FILES"], "measured", "pipelines.csv")
     runs = csv.DictReader(table.read_text().splitlines())
+    jax.config.update("jax_platforms", "cpu")
     warnings.simplefilter("ignore", tz.TenzrWarning)
     header("Run", "Stages", "Measured, s", "Estimate, s", "Error")
     errors, layouts = {True: [], False: []}, {}

@@ -142,8 +142,8 @@ def test_pinned_stages_store_a_share_of_layers_that_they_do_not_divide():
 
 @pytest.mark.slow
 def test_the_planner_says_what_scanning_unrolled_layers_would_gain():
-    model = replace(LLAMA, layers=4, scanned=False, vocabulary=1024, batch=16)
-    one_in_a_node = replace(ETHERNET, node_size=1, network_bandwidth=12.5e9)
+    model = replace(LLAMA, layers=4, scanned=False, vocabulary=1024, batch=8)
+    one_in_a_node = replace(ETHERNET, node_size=1, network_bandwidth=5e9, memory=12 * 2**30)
     assert "If its layers were scanned, a pipeline" in plan_for(model, 2, one_in_a_node).comment
     with pytest.raises(tz.TenzrError, match=r"(?s)layers are unrolled.*jax\.lax\.scan"):
         plan_for(model, 2, one_in_a_node, strategy={"stages": 2})
