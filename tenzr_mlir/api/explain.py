@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,8 +22,9 @@ from tenzr_mlir.passes.prepare import (
     prepare_module,
     without_device_order,
 )
+from tenzr_mlir.report.saving import save_by_suffix
 from tenzr_mlir.support.errors import TenzrError, located
-from tenzr_mlir.support.files import PathLike, check_writable, format_suffix, read_json, write_file
+from tenzr_mlir.support.files import PathLike, check_writable, read_json, write_file
 from tenzr_mlir.support.gc_pause import collector_paused
 from tenzr_mlir.support.units import memory_limit_of
 from tenzr_mlir.xla.backend import Backend
@@ -107,9 +107,7 @@ class Report(Explanation):
 
     def save(self, path: PathLike) -> None:
         """Writes the report atomically: as data to a .json file, or as a page to an .html file."""
-        suffix = format_suffix(path, (".json", ".html"))
-        text = self.to_html() if suffix == ".html" else json.dumps(self.to_dict(), indent=2) + "\n"
-        write_file(path, text.encode())
+        save_by_suffix(self, path)
 
     def changes_from(self, before: Report) -> tuple[Change, ...]:
         """Returns the settings, figures, collectives, tensors, values and findings that differ."""

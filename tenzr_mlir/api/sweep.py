@@ -1,7 +1,6 @@
 """How many of which chip: the best plan for each hardware and each number of devices."""
 
 import itertools
-import json
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
@@ -17,11 +16,12 @@ from tenzr_mlir.api.planning import Outcome, Problem
 from tenzr_mlir.cost.hardware import Hardware, as_hardware, chip_of
 from tenzr_mlir.model.types import describe_bytes
 from tenzr_mlir.planner.scoreboard import memory_needed
+from tenzr_mlir.report.saving import save_by_suffix
 from tenzr_mlir.report.sweep import sweep_text
 from tenzr_mlir.report.words import describe_seconds
 from tenzr_mlir.sharding.coercion import is_integer
 from tenzr_mlir.support.errors import TenzrError, plural, quote, warn
-from tenzr_mlir.support.files import PathLike, format_suffix, write_file
+from tenzr_mlir.support.files import PathLike
 from tenzr_mlir.xla.platforms import Compiler
 
 VERSION = 1
@@ -55,9 +55,7 @@ class Sweep(SweepResult):
 
     def save(self, path: PathLike) -> None:
         """Writes the sweep atomically: as data to a .json file, or as a page to an .html file."""
-        suffix = format_suffix(path, (".json", ".html"))
-        text = self.to_html() if suffix == ".html" else json.dumps(self.to_dict(), indent=2) + "\n"
-        write_file(path, text.encode())
+        save_by_suffix(self, path)
 
     def __repr__(self) -> str:
         return sweep_text(self)

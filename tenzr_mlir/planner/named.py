@@ -137,7 +137,10 @@ class NamedStrategies:
 
         Its parts are taken to be in the proportions of data parallelism.
         """
-        placement = next(on_new_mesh(Strategy(fsdp=mesh.size), self.sizes))
+        fsdp = Strategy(fsdp=mesh.size)
+        # What the source has sharded by hand, as in a shard_map, names the axes of its own mesh.
+        on_own_mesh = next(on_given_mesh(fsdp, self.sizes, mesh), None)
+        placement = on_own_mesh or next(on_new_mesh(fsdp, self.sizes))
         moments: tuple[Moment, ...] = (Moment(activations=memory.temporaries),)
         if self.sizes.trains and (quick := self._quick.breakdown(placement)).temporaries:
             scale = memory.temporaries / quick.temporaries

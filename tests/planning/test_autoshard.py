@@ -232,6 +232,14 @@ def test_modules_by_other_authors(name, public_models):
     assert len(found.args) + len(found.values) < 60
 
 
+@pytest.mark.filterwarnings("ignore::tenzr_mlir.TenzrWarning")
+def test_a_module_that_is_sharded_by_hand_throughout(public_models):
+    found = tz.autoshard(
+        public_models / "e2e_fsdp_tp_shardy.mlir", 8, "none", "h100", compiler="none"
+    )
+    assert found.mesh == tz.Mesh([2, 4], ["x", "y"])
+
+
 def assert_costs_what_it_says(exported, mesh, hardware, pinned=None):
     found, intended_seconds = searched(exported, pinned or tz.Plan(mesh), hardware)
     report = tz.explain(tz.shard(exported, found), compiled=True, hardware=hardware)
