@@ -32,6 +32,7 @@ nav:
       - models.md
       - structure.md
       - kernels.md
+      - experts.md
       - microbatches.md
       - memory.md
       - retargeting.md

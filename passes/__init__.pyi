@@ -3,6 +3,7 @@
 from .align_branches import AlignBranches as AlignBranches
 from .annotate_signature import AnnotateSignature as AnnotateSignature
 from .base import Pass as Pass
+from .experts.rewrite import RouteExperts as RouteExperts
 from .gspmd.export_gspmd import ExportGspmd as ExportGspmd
 from .gspmd.import_gspmd import ImportGspmd as ImportGspmd
 from .guards.guard_xla_faults import GuardXlaFaults as GuardXlaFaults

@@ -4,12 +4,16 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from tenzr_mlir.graph.importer import import_graph
-from tenzr_mlir.graph.prepare import inline_module
+from tenzr_mlir.graph.op_ids import with_id_of_call
+from tenzr_mlir.graph.prepare import PreparedModule, inline_module
 from tenzr_mlir.graph.specialize import Specialization
 from tenzr_mlir.ir.bindings import ir
 from tenzr_mlir.ir.op_index import OpIndex
+from tenzr_mlir.ir.serialization import clone_module
 from tenzr_mlir.kernels.lookup import attach_rules
 from tenzr_mlir.model.tensors import Signature, Slot
+from tenzr_mlir.passes.experts.detection import may_have_experts
+from tenzr_mlir.passes.experts.rewrite import unsort_experts
 from tenzr_mlir.passes.kernels.wrapper import unwrap_kernels
 from tenzr_mlir.passes.prepare import prepare_module
 from tenzr_mlir.plan.patterns import pattern
@@ -36,7 +40,7 @@ class StepGraph:
     ) -> None:
         # The graph's ops and their sites live only as long as these two modules do.
         self.prepared = prepared = prepare_module(source, specialization)
-        self._inlined = inline_module(prepared)
+        self._inlined = inline_module(_without_sorts_by_expert(prepared))
         attach_rules(self._inlined.operation)
         self.graph = import_graph(self._inlined.operation, prepared.mesh, prepared.sites)
         static = map(_at_positions_of, signature or prepared.signature, prepared.signature)
@@ -50,6 +54,15 @@ class StepGraph:
     @cached_property
     def boundaries(self) -> list[Boundary]:
         return find_boundaries(self.structure, self.kinds)
+
+
+def _without_sorts_by_expert(prepared: PreparedModule) -> PreparedModule:
+    """Returns the step as the rewrites see it. A new op has the id of the one that it replaces."""
+    if not may_have_experts(OpIndex(prepared.module.operation)):
+        return prepared
+    copy = clone_module(prepared.module.operation)
+    unsort_experts(copy.operation, with_id_of_call)
+    return prepared._replace(module=copy)
 
 
 def read_structure(

@@ -10,6 +10,7 @@ from typing import Any
 from tenzr_mlir.ir.bindings import ir
 from tenzr_mlir.ir.op_index import OpIndex
 from tenzr_mlir.ir.ops import attribute, entries, remove_attribute
+from tenzr_mlir.model.expert_records import EXPERTS
 from tenzr_mlir.model.tensors import Signature
 from tenzr_mlir.plan.plan import Plan
 from tenzr_mlir.plan.rewrites import REWRITES, ReversibleRewrite, Rewrite, rewrite_class
@@ -45,11 +46,17 @@ def recorded_rewrites(module: ir.Operation) -> dict[str, Rewrite]:
 
 def can_undo_rewrites(module: ir.Operation) -> bool:
     recorded = recorded_rewrites(module).values()
-    return all(isinstance(rewrite, ReversibleRewrite) for rewrite in recorded)
+    is_reversible = all(isinstance(rewrite, ReversibleRewrite) for rewrite in recorded)
+    return is_reversible and EXPERTS not in module.attributes
 
 
 def undo_rewrites(op_index: OpIndex) -> dict[str, Rewrite]:
     """Undoes and returns the module's rewrites, the last first. Refuses one that has no undo."""
+    if EXPERTS in op_index.module.attributes:
+        raise TenzrError(
+            "The module's mixture of experts was rewritten for its plan, which cannot be undone. "
+            "For another plan, start from the source that it was made from."
+        )
     recorded = recorded_rewrites(op_index.module)
     for name, rewrite in reversed(recorded.items()):
         if not isinstance(rewrite, ReversibleRewrite):

@@ -1,6 +1,7 @@
 """The whole pipeline: apply a plan."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tenzr_mlir.ir.bindings import ir
 from tenzr_mlir.ir.op_index import OpIndex
@@ -16,6 +17,7 @@ from tenzr_mlir.model.shardings import PLAN_RECORD
 from tenzr_mlir.model.signature import read_signature
 from tenzr_mlir.passes.annotate_signature import annotate_signature
 from tenzr_mlir.passes.base import Pass
+from tenzr_mlir.passes.experts.detection import may_have_experts
 from tenzr_mlir.passes.guards.guard_xla_faults import find_guards, place_guards
 from tenzr_mlir.passes.guards.long_dimensions import check_long_dimensions, may_overflow_offsets
 from tenzr_mlir.passes.inject_constraints import inject_constraints
@@ -35,7 +37,7 @@ from tenzr_mlir.plan.activations import LABEL
 from tenzr_mlir.plan.kernel_rule import declare_kernels
 from tenzr_mlir.plan.match.decide import Surroundings, decide
 from tenzr_mlir.plan.match.signature_rules import Placer
-from tenzr_mlir.plan.plan import Plan, as_plan, file_of, revised, rewrites_of
+from tenzr_mlir.plan.plan import Plan, as_plan, file_of, physical_activations, revised, rewrites_of
 from tenzr_mlir.plan.resolution import Resolution
 from tenzr_mlir.support.errors import located
 
@@ -45,8 +47,9 @@ class Shard(Pass):
     """Apply a plan: the pipeline that `tenzr shard` runs.
 
     It does what tenzr-normalize, tenzr-declare-mesh, tenzr-inject-constraints, the passes of the
-    plan's rewrites, tenzr-offload, tenzr-guard-xla-faults, tenzr-annotate-signature and
-    tenzr-split-kernels do, for all the plan's rules at once, and records the plan.
+    plan's rewrites, tenzr-route-experts, tenzr-offload, tenzr-guard-xla-faults,
+    tenzr-annotate-signature and tenzr-split-kernels do, for all the plan's rules at once, and
+    records the plan.
 
     Needs: one entry function.
 
@@ -96,13 +99,14 @@ def apply_plan(
             from tenzr_mlir.passes.activations import find_anchors  # rules alone need no op graph
 
             with located(LABEL):
-                anchors = find_anchors(model, export_signature, plan, around.platforms)
+                anchors = find_anchors(model, export_signature, plan, len(around.platforms) or 1)
             around = around._replace(anchors=anchors)
         decisions = decide(model, plan, around)
         resolution = decisions.resolution
         memory_kinds = kinds_in_plan(model.signature, plan, earlier_kinds)
         guards = find_guards([model], mesh)
         may_overflow = may_overflow_offsets(model, plan.mesh)
+        has_experts = not around.keeps_experts and may_have_experts(op_index)
         inject_constraints(model.call_tree, decisions.assignments, decisions.overridden, mesh)
         # Reading the module again is slow. It is needed if ops that guards refer to were cloned or
         # erased, for the one fault that constraints cause, and after a rewrite.
@@ -110,9 +114,16 @@ def apply_plan(
         has_changed = has_clones or bool(decisions.overridden)
         is_stale = decisions.splits_size_one or (bool(guards) and has_changed)
         module.attributes[PLAN_RECORD] = ir.StringAttr.get(plan.dumps(), module.context)
-        if rewrites or offloads(memory_kinds):  # they may ask how Shardy will shard a value
+        # These may ask how Shardy will shard a value.
+        if rewrites or has_experts or offloads(memory_kinds):
             annotate_signature(model, resolution, mesh)
-        notes = [*resolution.notes, *apply_rewrites(module, rewrites, model.signature)]
+        apply = partial(apply_rewrites, module, rewrites, model.signature)
+        if has_experts:
+            from tenzr_mlir.passes.experts.rewrite import route_experts  # it needs the op graph
+
+            table, is_stale = physical_activations(plan), True
+            apply = partial(route_experts, module, mesh, table, around.platforms, apply)
+        notes = [*resolution.notes, *apply()]
         if offloads(memory_kinds):
             resolution, warnings = apply_offload(module, model.signature, resolution, memory_kinds)
             notes, is_stale = [*notes, *warnings], True

@@ -68,15 +68,15 @@ class Refusals(NamedTuple):
         return self.of(reduction, f"{problem}\n  {why}")
 
 
-def describe(op: Op) -> str:
+def describe(op: Op, name: str = "") -> str:
     assert op.site is not None
     frame, node = op.site
     if node.kind in TERMINATORS and node.parent:  # the user wrote the loop, and not its return
         return _describe_site(Site(frame, node.parent))
-    return _describe_site(op.site)
+    return _describe_site(op.site, name)
 
 
-def _describe_site(site: Site) -> str:
+def _describe_site(site: Site, called: str = "") -> str:
     """Returns an op's name, scope and source line."""
     name = site.node.kind.rpartition(".")[2]
     if site.node.kind == COMPOSITE:
@@ -85,4 +85,4 @@ def _describe_site(site: Site) -> str:
         name = f"@{target_of(site.node.op)}"
     scope, line = "/".join(site.stack.scope), source_line(site)
     where = f"in {quote(scope)}" if scope else "at the top level"
-    return f"{name} {where} at {line}" if line else f"{name} {where}"
+    return f"{called or name} {where}" + (f" at {line}" if line else "")

@@ -6,7 +6,9 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from tenzr_mlir.graph.graph import Op, Value
-from tenzr_mlir.ir.op_kinds import DATA_FLOW_EDGE
+from tenzr_mlir.graph.ops.grouped_dots import DotForm
+from tenzr_mlir.ir.op_kinds import CUSTOM_CALL, DATA_FLOW_EDGE, EXPERT_DOT, RAGGED_DOT
+from tenzr_mlir.ir.ops import call_target
 from tenzr_mlir.model.call_graph import Site
 from tenzr_mlir.model.model import Model
 from tenzr_mlir.model.scopes import Scope, Stage
@@ -58,6 +60,10 @@ class Selection:
 
     def __init__(self, model: Model, ops: Sequence[Op]) -> None:
         self._model = model
+        for function in model.call_tree.functions.values():
+            for node in map(function.node, function.indices_of({CUSTOM_CALL})):
+                if call_target(node.op) in (EXPERT_DOT, RAGGED_DOT):  # selectors name the source's
+                    function.rename(node, DotForm.of(node.op).written_as)
         self._ops = grouped(ops, lambda op: op.site and _place(op.site))
 
     def values(self, selectors: Sequence[Selector]) -> set[Value]:

@@ -19,6 +19,7 @@ from tenzr_mlir.cost.compiler_model import CompilerModel
 from tenzr_mlir.cost.estimate import Estimate, estimate
 from tenzr_mlir.cost.machine import Machine
 from tenzr_mlir.cost.memory import MemoryEstimate, estimate_memory
+from tenzr_mlir.cost.ragged_dots import model_ragged_dots, routes_tokens
 from tenzr_mlir.cost.source_order import in_source_order
 from tenzr_mlir.cost.time import StepTime, step_time
 from tenzr_mlir.factors.axes import Sharding, replicated
@@ -49,6 +50,7 @@ def estimate_module(
     graph = in_source_order(import_graph(inlined.operation, prepared.mesh, prepared.sites))
     if unknown_trips:
         assume_trip_counts(graph, unknown_trips)
+    model_ragged_dots(graph, compiler.expands_ragged_dots)
     costs = estimate(graph, prepared.mesh, compiler, prepared.signature)
     footprint = estimate_memory(costs, prepared.signature)
     return EstimatedModule(prepared, graph, costs, footprint, inlined)
@@ -144,6 +146,7 @@ def build_explanation(
         network_bytes=network_bytes if machine.hardware.node_size else None,
         examples_per_second=per_second(size.examples, time.total),
         tokens_per_second=per_second(size.tokens, time.total),
+        routes_tokens=routes_tokens(graph, prepared.source.operation),
     )
     sites, rematerialized = prepared.sites.values(), compiled.rematerialized if compiled else 0
     margin = (compiled or footprint).margin
@@ -158,6 +161,7 @@ def build_explanation(
         structure,
         margin,
         footprint.by_value,
+        prepared.source.operation,
     )
     return replace(explanation, findings=with_excerpts(find_problems(evidence), provenance.plan))
 

@@ -297,3 +297,4 @@ class Explanation:
     examples_per_second: float | None = None
     tokens_per_second: float | None = None
     pipeline: PipelineAccount | None = None
+    routes_tokens: bool = False

@@ -87,6 +87,8 @@ class Report(Explanation):
             take the node's own links. It is None if the hardware has no nodes.
         examples_per_second, tokens_per_second: Of all the devices together, at `step_seconds`. They
             are None if the step's batch, or its sequence, is not known.
+        routes_tokens: Whether the step has a dropless mixture of experts. Its times are then for
+            balanced routing, and its peak holds for any.
     """
 
     @classmethod

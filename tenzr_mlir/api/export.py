@@ -32,8 +32,9 @@ def export(
     devices answer for it. Without a preset, the export is for JAX's default platform. `shapes` are
     arrays or `jax.ShapeDtypeStruct`s, and `jit_options` go to `jax.jit`.
 
-    It accepts the calls of cuDNN attention, scaled matmuls and Pallas, and your own FFI calls whose
-    targets are in `kernels`. JAX does not promise that another version can run those.
+    It accepts the calls of cuDNN attention, scaled matmuls, Pallas and `ragged_all_to_all`, and
+    your own FFI calls whose targets are in `kernels`. JAX does not promise that another version can
+    run those.
     """
     hardware = as_hardware(hardware)
     if not callable(function):

@@ -6,14 +6,14 @@ from tenzr_mlir.api.plan_pins import Pins
 from tenzr_mlir.api.planning import Outcome
 from tenzr_mlir.factors.sharding_rule import RULE_ATTRIBUTE
 from tenzr_mlir.graph.graph import ASSUMED_TRIP_COUNT, Op
-from tenzr_mlir.ir.op_kinds import CUSTOM_CALL
+from tenzr_mlir.ir.op_kinds import CUSTOM_CALL, EXPERT_DOT, RAGGED_DOT
 from tenzr_mlir.kernels.kernel import Handling
 from tenzr_mlir.model.types import describe_bytes
 from tenzr_mlir.passes.read_structure import StepGraph
 from tenzr_mlir.plan.labels import STRATEGY
 from tenzr_mlir.plan.plan import Plan, revised, without_rewrites
 from tenzr_mlir.planner.scoreboard import Candidate
-from tenzr_mlir.report.words import describe_hardware, describe_seconds
+from tenzr_mlir.report.words import ROUTING, describe_hardware, describe_seconds
 from tenzr_mlir.sharding.spec import named_axes
 from tenzr_mlir.sharding.sub_axes import axis_name
 from tenzr_mlir.support.errors import plural, quote, some
@@ -43,6 +43,8 @@ def _comment_lines(outcome: Outcome) -> Iterator[str]:
     is_replayed = isinstance(footprint, CompiledModule) and footprint.schedule
     method = "a replay of XLA's schedule" if is_replayed else "the model of time"
     yield f"A step takes {describe_seconds(chosen.seconds)} by {method}."
+    if any(op.target in (EXPERT_DOT, RAGGED_DOT) for op in planning.step.graph.ops):
+        yield f"For the experts, {ROUTING}."
     if board.limit is not None:
         peak, limit = describe_bytes(footprint.memory.peak), describe_bytes(board.limit)
         yield f"The peak is {peak} of {limit} a device, by {planning.scorer.method}."

@@ -152,7 +152,7 @@ class Planning:
         planners = []
         for mesh in solver_meshes(devices, hardware) if isinstance(devices, int) else [devices]:
             start = revised(self.start, mesh=mesh)
-            module, _ = apply_to_copy(self.artifact, without_rewrites(start))
+            module, _ = apply_to_copy(self.artifact, without_rewrites(start), keeps_experts=True)
             with located(self.artifact.name):
                 planner = MeshPlanner(
                     module, specialization, start, hardware, self.compiler, self.batch

@@ -51,11 +51,15 @@ def shard(source: Any, plan: Plan) -> Program:
 
 
 def apply_to_copy(
-    artifact: Artifact, plan: Plan, anchors: Sequence[Anchor] | None = None
+    artifact: Artifact,
+    plan: Plan,
+    anchors: Sequence[Anchor] | None = None,
+    keeps_experts: bool = False,
 ) -> tuple[ir.Module, Resolution]:
     """Returns a sharded copy of the artifact's module, and what each rule won.
 
-    A caller who has found the `anchors` for [activations] saves the time to find them again.
+    A caller who has found the `anchors` for [activations] saves the time to find them again. One
+    who writes rules for the copy's ops `keeps_experts`, since rules match those of the source.
     """
 
     def wins_in_vjp() -> Sequence[int]:
@@ -69,9 +73,9 @@ def apply_to_copy(
         with located(artifact.name):
             check_effects(artifact.metadata, plan.mesh.size)
     has_vjp = artifact.metadata is not None and artifact.metadata.vjp is not None
-    platforms = len(artifact.platforms or ()) or 1
+    wins = wins_in_vjp if has_vjp else None
     around = Surroundings(
-        artifact.name, wins_in_vjp if has_vjp else None, artifact.code, platforms, anchors
+        artifact.name, wins, artifact.code, artifact.platforms, anchors, keeps_experts
     )
     with located(artifact.name):
         module = read_unverified(artifact.code)

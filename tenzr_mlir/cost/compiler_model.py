@@ -57,7 +57,9 @@ class CompilerModel:
     needs_strided_matrices: bool = False
     """Whether it copies a matmul's operand that cuBLAS cannot read. See `layout_copies`."""
     expands_ragged_dots: bool = False
-    """Whether it runs a ragged dot as a dense one. Only the `margin` allows for that."""
+    """Whether it runs a ragged dot as a dense one. See `ragged_dots`."""
+    has_ragged_kernel: bool = False
+    """Whether `shard` leaves it a ragged dot, and writes no grouped matmul."""
     hides_latency: bool = True
     """Whether an accelerator computes while a collective runs."""
     overlaps_within: int | None = None
@@ -85,7 +87,7 @@ CPU = CompilerModel(
     known_options=("xla_gpu_", OPTIMIZATION_LEVEL),
 )
 """It schedules for concurrency, and not for memory."""
-TPU = CompilerModel(known_options=("xla_gpu_",))
+TPU = CompilerModel(has_ragged_kernel=True, known_options=("xla_gpu_",))
 """No such compiler is at hand, so only what all of XLA does is assumed."""
 AMD = CompilerModel(plain_scatters_only=True, needs_strided_matrices=True, expands_ragged_dots=True)
 """Nor is this one. It shares the passes that cause these costs with NVIDIA's."""

@@ -11,7 +11,7 @@ from tenzr_mlir.cost.overlap.schedule import xla_schedule
 from tenzr_mlir.factors.axes import local_shape
 from tenzr_mlir.graph.graph import Op, OpGraph, Value, before_copies, enclosing_loops
 from tenzr_mlir.ir.bindings import ir
-from tenzr_mlir.ir.op_kinds import DYNAMIC_SLICE, RAGGED_DOT, SORT, TOP_K
+from tenzr_mlir.ir.op_kinds import DYNAMIC_SLICE, SORT, TOP_K
 from tenzr_mlir.model.constants import LARGE, weights
 from tenzr_mlir.model.types import describe_bytes
 
@@ -36,7 +36,6 @@ class Margin:
     peeled_iterations: int = _bytes_for("the iterations that O1 takes out of a loop")
     sorts: int = _bytes_for("the scratch space of a sort")
     """`top_k` may run as one."""
-    ragged_dots: int = _bytes_for("the dense form of a ragged dot")
     workspace: int = _bytes_for("cuDNN's workspace")
     """Only a real GPU can tell XLA this."""
     constants: int = _bytes_for("the weights that are baked in")
@@ -57,20 +56,15 @@ def estimate_margin(
     """Returns the margin above an estimated peak, which lacks the bytes of `cache_copies`."""
     saved = set(_saved_stacks(costs.graph))
     stacks = sum(min(at_peak[stack], stack.local_bytes()) for stack in saved)
-    dense = 0
-    if costs.compiler.expands_ragged_dots:
-        ragged_dots = (op for op in costs.graph.ops if op.kind == RAGGED_DOT)
-        dense = max((_dense_bytes(op, costs) for op in ragged_dots), default=0)
     sorts = (op for op in costs.optimized if op.kind in (SORT, TOP_K))
     # Propagation renames and copies a constant, so each is read where the user wrote it.
     constants = {op.site.node.op for op in costs.graph.ops if op.site and not op.operands}
-    error = (temporaries - stacks + dense) * ERROR_IN_TEMPORARIES + stacks * _ERROR_IN_STACKS
+    error = (temporaries - stacks) * ERROR_IN_TEMPORARIES + stacks * _ERROR_IN_STACKS
     return Margin(
         error=round(max(error, peak * _ERROR_IN_PEAK)),
         cache_copies=cache_copies,
         peeled_iterations=temporaries * _extra_iterations(costs),
         sorts=max((_sort_bytes(op, costs) for op in sorts), default=0),
-        ragged_dots=dense,
         constants=baked_bytes(constants),
     )
 
@@ -103,12 +97,6 @@ def _extra_iterations(costs: Estimate) -> int:
     if any(task.loop for body in schedule.values() for task in body.pipelined.early):
         return 3
     return int(any(loop and loop.parent for loop in schedule))
-
-
-def _dense_bytes(ragged_dot: Op, costs: Estimate) -> int:
-    """XLA's `RaggedDotRewriter` repeats the left operand once for each group."""
-    lhs, _, group_sizes = ragged_dot.operands
-    return lhs.local_bytes(costs.optimized[ragged_dot].operands[0]) * group_sizes.shape[-1]
 
 
 def _sort_bytes(sort: Op, costs: Estimate) -> int:

@@ -18,7 +18,7 @@ from functools import cached_property
 from tenzr_mlir.factors.sharding_rule import RULE_ATTRIBUTE
 from tenzr_mlir.graph.graph import Op, Region, Use, Value, enclosing_regions
 from tenzr_mlir.graph.importer import GraphReader, populate_rules
-from tenzr_mlir.graph.inliner import INLINEABLE, inline_calls, with_scope_of_call
+from tenzr_mlir.graph.inliner import INLINEABLE, Locate, inline_calls, with_scope_of_call
 from tenzr_mlir.ir.bindings import SsaValue, ir
 from tenzr_mlir.ir.calls import callees, entry_function
 from tenzr_mlir.ir.op_index import OpIndex
@@ -72,7 +72,9 @@ class EditableStep:
         TenzrError: The step has symbolic shapes.
     """
 
-    def __init__(self, module: ir.Operation, mesh: Mesh | None = None) -> None:
+    def __init__(
+        self, module: ir.Operation, mesh: Mesh | None = None, locate: Locate = with_scope_of_call
+    ) -> None:
         arguments = signature_types(entry_function(module), "arg_attrs")
         if any(isinstance(type, ir.ShapedType) and not type.has_static_shape for type in arguments):
             raise TenzrError(
@@ -80,9 +82,9 @@ class EditableStep:
             )
         self._argument_count = len(arguments)
         self._result_count = len(signature_types(entry_function(module), "res_attrs"))
-        _lower_chlo(module)
+        lower_chlo(module)
         name = attribute_value(step_function(module), "sym_name")
-        inline_calls(module, name, with_scope_of_call, is_kept=_runs_as_a_unit)
+        inline_calls(module, name, locate, is_kept=_runs_as_a_unit)
         self.functions = top_level(module, "func.func")
         self.terminator = terminator(body_of(self.functions[name]))
         self._read_graph(module, name, mesh)
@@ -259,7 +261,7 @@ def _runs_as_a_unit(call: ir.Operation) -> bool:
     return INLINEABLE in tags and tags[INLINEABLE].value == "false"
 
 
-def _lower_chlo(module: ir.Operation) -> None:
+def lower_chlo(module: ir.Operation) -> None:
     """Lowers CHLO now. JAX would do so later, and its new ops would lack a rewrite's records."""
     if any(kind.startswith(("chlo.", "mhlo.")) for kind in OpIndex(module).kinds):
         lowered = read_module(to_portable(copy_module(module)), module.context)

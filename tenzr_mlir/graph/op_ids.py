@@ -42,6 +42,11 @@ def location_for(path: OpPath, context: ir.Context) -> ir.Location:
     return ir.Location.name(name or "untagged", context=context)
 
 
+def with_id_of_call(op: ir.Operation, call: ir.Operation, site: object) -> ir.Location:
+    """Gives an inlined op its location."""
+    return location_for(path_of(call.location) + path_of(op.location), op.context)
+
+
 def path_of(location: ir.Location) -> OpPath:
     """Returns the path in a location, or () if the op was made after the ids were assigned."""
     if isinstance(location, ir.NameLoc):

@@ -20,7 +20,7 @@ from tenzr_mlir.factors.sharding_rule import (
     rule_from_attribute,
 )
 from tenzr_mlir.graph.graph import Op
-from tenzr_mlir.graph.ops import dimensions, resizing, sharding_rules
+from tenzr_mlir.graph.ops import dimensions, grouped_dots, resizing, sharding_rules
 from tenzr_mlir.graph.ops.dimensions import Dimension, aligned
 from tenzr_mlir.ir import op_kinds as kinds
 from tenzr_mlir.ir.bindings import ir
@@ -170,6 +170,13 @@ TABLE: dict[str, OpInfo] = {
     ),
     kinds.RAGGED_DOT: OpInfo(
         correct_rule=sharding_rules.with_halos, flops=sharding_rules.ragged_dot_flops
+    ),
+    f"@{kinds.EXPERT_DOT}": replace(
+        _MATMUL,
+        dimensions=grouped_dots.expert_dot_dimensions,
+        resize=resizing.custom_call,
+        correct_rule=sharding_rules.with_halos,
+        flops=sharding_rules.ragged_dot_flops,
     ),
     kinds.REDUCE: OpInfo(Category.REDUCTION, dimensions.reduce, combines=(0, 1)),
     kinds.SCATTER: OpInfo(

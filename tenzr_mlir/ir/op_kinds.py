@@ -51,3 +51,6 @@ UPDATE_SLICE = "stablehlo.dynamic_update_slice"
 RAGGED_DOT = "chlo.ragged_dot"
 SCAN = "chlo.scan"
 TOP_K = "mhlo.topk"
+
+EXPERT_DOT = "tenzr.expert_dot"
+"""The target of a custom call that exists only while `passes/experts/` rewrites a step."""

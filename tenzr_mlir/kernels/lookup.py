@@ -13,9 +13,10 @@ from tenzr_mlir.kernels.attributes import suspects
 from tenzr_mlir.kernels.declaration import declaration_of
 from tenzr_mlir.kernels.kernel import Handling, Kernel, rule_of
 from tenzr_mlir.kernels.targets import is_ffi, is_kernel, is_linear_algebra, target_of
+from tenzr_mlir.model.collectives import RAGGED_ALL_TO_ALL
 
-KNOWN_TARGETS = (*cudnn.TARGETS, *pallas.TARGETS, scaled_matmul.TARGET)
-"""JAX's own kernels that are known here, and that `jax.export` refuses unless it is told."""
+KNOWN_TARGETS = (*cudnn.TARGETS, *pallas.TARGETS, scaled_matmul.TARGET, RAGGED_ALL_TO_ALL)
+"""JAX's own custom calls that are known here, and that `jax.export` refuses unless it is told."""
 TO_BE_SPLIT = "tenzr.to_be_split"
 """On a call in a scratch copy: treat it as `shard` will split it, and not as XLA would run it."""
 

@@ -12,7 +12,8 @@ BUFFER_PLACEMENT = "_xla_buffer_placement"
 """The frontend attribute in which that call names the kind."""
 
 _NOT_KERNELS = re.compile(
-    r"(stablehlo|mhlo|chlo|sdy|xla\.sdy|check)\..*|xla_(\w+_)?python_\w+|.*-(start|update|done)"
+    r"(stablehlo|mhlo|chlo|sdy|xla\.sdy|check|tenzr)\..*"
+    r"|xla_(\w+_)?python_\w+|.*-(start|update|done)"
     r"|SPMD\w+|X64\w+|Sharding|LayoutConstraint|CustomSPMDPartitioning|InspectSharding"
     r"|ApproxTopK|PartialReduce|TopK|AllocateBuffer|CreateBuffer|Pin|Unpin|MoveTo(Host|Device)"
     rf"|{PLACEMENT}|shape_assertion|ragged_all_to_all|(cu|hip|oneapi)_threefry\w+"

@@ -83,6 +83,11 @@ class Function(OpList):
             self._nodes[index] = Node(index, op, kind, name_of(op.location), parent, manual, callee)
         return self._nodes[index]
 
+    def rename(self, node: Node, kind: str) -> None:
+        """Makes the op count as one of another kind, in this view of the module."""
+        self.kinds[node.index] = node.kind = kind
+        OpList.__init__(self, self.ops, self.kinds)
+
     @cached_property
     def nodes(self) -> list[Node]:
         return list(map(self.node, range(len(self.ops))))

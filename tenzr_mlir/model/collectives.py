@@ -65,7 +65,7 @@ _LIST_ATTRIBUTES = {
         "send": _PAIRS,
     }.items()
 }
-_RAGGED = "ragged_all_to_all"
+RAGGED_ALL_TO_ALL = "ragged_all_to_all"
 _ASYNC_START = "stablehlo.async_start"
 _ASYNC_CONFIG = "async_collective_config"
 _BACKEND_CONFIGS = ("backend_config", "mhlo.backend_config")
@@ -104,7 +104,7 @@ def collective_of(op: ir.Operation) -> Collective | None:
         return Collective(name.partition(".")[2].replace("_", "-"), _rows(op, devices))
     if (target := call_target(op)) is None:
         return None
-    if target == _RAGGED and (key := _config_with_groups(op)):
+    if target == RAGGED_ALL_TO_ALL and (key := _config_with_groups(op)):
         return Collective("ragged-all-to-all", _rows(op, attribute(op, key)[_GROUPS]))
     if (config := _async_config(op)) is not None:
         return Collective(target.removesuffix("-start"), config[_list_key(config)])

@@ -31,6 +31,7 @@ from tenzr_mlir.factors.axes import (
 from tenzr_mlir.factors.op_strategy import strategy_for
 from tenzr_mlir.graph.graph import Op, Value
 from tenzr_mlir.plan.layout import Zone
+from tenzr_mlir.planner.expert_work import Routed
 from tenzr_mlir.planner.placement import Placement
 from tenzr_mlir.planner.signature_layout import Tensor
 from tenzr_mlir.planner.workload import (
@@ -40,6 +41,7 @@ from tenzr_mlir.planner.workload import (
     Matmul,
     Moved,
     Pinned,
+    Shared,
     Summed,
     Task,
     WeightUse,
@@ -103,19 +105,29 @@ class _Prices:
                 choice = placement.layout.sharding(factors, zone) if has_factors else unsplit
                 work = kernel.work_under(strategy_for(kernel.rule, choice))
                 return _OnBatch(machine.kernel_seconds(work))
+            case Routed():
+                local = task.on_a_device(placement.layout)
+                growing, fixed = local.seconds(machine)
+                return _OnBatch(growing, fixed=fixed + local.trading_seconds(machine))
         moves = list(self._collectives(task))
         seconds = sum(machine.collective_seconds(op, task.moved.element_bytes) for op in moves)
         latency = sum(map(machine.latency_of, moves))
         return _OnBatch(communication=seconds - latency, fixed=latency)
 
-    def _collectives(self, task: Crossed | Summed | Pinned) -> Iterator[CollectiveOp]:
+    def _collectives(self, task: Crossed | Summed | Shared | Pinned) -> Iterator[CollectiveOp]:
         layout, moved = self._placement.layout, task.moved
         kept = layout.sharding(moved.kinds)
         if isinstance(task, Summed):
             yield from _reductions(local_shape(moved.shape, kept), layout.axes[Kind.FEATURE], kept)
             return
-        if isinstance(task, Pinned):
-            stops: tuple[Sharding, ...] = (kept, task.sharding)
+        sharing = layout.axes[Kind.FEATURE] + layout.axes[Kind.EXPERT]
+        if isinstance(task, Shared) and task.is_sum:
+            yield from _reductions(local_shape(moved.shape, kept), sharing, kept)
+            return
+        if isinstance(task, Shared):
+            stops: tuple[Sharding, ...] = (kept, tuple(without(axes, sharing) for axes in kept))
+        elif isinstance(task, Pinned):
+            stops = (kept, task.sharding)
         else:
             stops = layout.across(task.crossing, moved.kinds)
         for source, target in pairwise(stops):
@@ -203,6 +215,9 @@ class QuickCost:
     def _moments(self, placement: Placement, stored: _Stored) -> tuple[Moment, ...]:
         def share(buffer: Buffer) -> float:
             tensor = buffer.tensor
+            if buffer.routed:
+                local = buffer.routed.on_a_device(placement.layout)
+                return local.copy_bytes if buffer.is_gathered else local.tier_bytes
             kept = stored(tensor) if tensor.is_state else tensor.as_used(placement)
             if not buffer.is_gathered:
                 return 1 / _shards(kept)

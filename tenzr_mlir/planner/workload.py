@@ -19,9 +19,11 @@ from tenzr_mlir.cost.liveness import TICKS, Liveness, LiveRange
 from tenzr_mlir.cost.memory_traffic import KernelShape, kernels_of
 from tenzr_mlir.factors.axes import Shape, Sharding, replicated
 from tenzr_mlir.graph.graph import Op, Value, executions_in
-from tenzr_mlir.ir.op_kinds import ADD, CONVERT, DATA_FLOW_EDGE, RESHAPE, TRANSPOSE
+from tenzr_mlir.graph.ops.grouped_dots import sides_of
+from tenzr_mlir.ir.op_kinds import ADD, CONVERT, DATA_FLOW_EDGE, EXPERT_DOT, RESHAPE, TRANSPOSE
 from tenzr_mlir.passes.read_structure import StepGraph
 from tenzr_mlir.plan.layout import Zone
+from tenzr_mlir.planner.expert_work import Routed, choices_per_token, shared_rows
 from tenzr_mlir.planner.memory_parts import MemoryParts
 from tenzr_mlir.planner.signature_layout import SignatureLayout, Tensor
 from tenzr_mlir.structure.boundaries import Crossing, attention_ops
@@ -33,6 +35,7 @@ from tenzr_mlir.structure.weights import WeightRead
 from tenzr_mlir.support.grouping import grouped
 
 _TOTAL_BYTES = 4  # gradients are added up in f32
+_NOTHING = Tensor((), ())
 _BEFORE_A_SCATTER = (Crossing.LAYER, Crossing.LOOKED_UP, Crossing.GRADIENT)
 
 
@@ -63,6 +66,13 @@ class Summed(NamedTuple):
     moved: Moved
 
 
+class Shared(NamedTuple):
+    """The tokens that go to a dropless mixture's experts, or the sum of what comes back."""
+
+    moved: Moved
+    is_sum: bool
+
+
 class Pinned(NamedTuple):
     """A value whose sharding the model states, as at the edge of a shard_map."""
 
@@ -74,7 +84,7 @@ class Launch(NamedTuple):
     """The start of a kernel that has no flops."""
 
 
-Task = Matmul | Tensor | Launch | Crossed | Summed | Pinned
+Task = Matmul | Routed | Tensor | Launch | Crossed | Summed | Shared | Pinned
 """A piece of work on the batch. A tensor stands for one byte of it that a light kernel moves."""
 
 
@@ -91,6 +101,8 @@ class Buffer(NamedTuple):
     """Whether it is the copy that matmuls read or make, which FSDP or sequence parallelism need."""
     part: str = "activations"
     """The field of `Moment` that it counts in."""
+    routed: Routed | None = None
+    """If given, it stands for that dot's padded rows or, if `is_gathered`, its further weights."""
 
 
 class Workload:
@@ -150,6 +162,9 @@ class Workload:
         in_attention = attention_ops(structure)
         for op, kernel in kernels_of(self._step.graph, compiler).items():
             count = executions_in(op.loop)
+            if _is_grouped(op, compiler):
+                self._tasks[op][Routed.of(op, kinds)] += count
+                continue
             if op.flops:
                 zone = Zone.ATTENTION if op in in_attention else Zone.GATHERED
                 factors = () if op.manual_axes else kinds.of_factors(op)  # its shapes are local
@@ -170,22 +185,41 @@ class Workload:
             op = value.producers[-1] if value.producers else value.uses[0].op
             self._tasks[op][task] += _executions(value)
 
+        dots = [op for op in self._step.graph.ops if op.target == EXPERT_DOT]
+        at_experts = {rows for dot in dots for rows in sides_of(dot)}
+        for shared, value in self._shared_tokens(dots):
+            add(shared, value)
         for crossing, value, _ in self._step.boundaries:
-            if crossing is not Crossing.TABLE and not self._of(value).is_state:
+            if crossing is not Crossing.TABLE and not (
+                self._of(value).is_state or value in at_experts
+            ):
                 add(Crossed(crossing, self._moved(value)), value)
         for value in self._sums():
-            add(Summed(self._moved(value)), value)
+            if value not in at_experts:
+                add(Summed(self._moved(value)), value)
         for op in self._step.graph.ops:
             for value in op.results:
                 if value.spec is not None and not self._of(value).is_state:
                     task = Pinned(self._moved(value), value.sharding)
                     self._tasks[op][task] += executions_in(op.loop)
 
+    def _shared_tokens(self, dots: list[Op]) -> Iterable[tuple[Shared, Value]]:
+        """Each token moves once, however many experts it goes to."""
+        found = {}
+        for group in grouped(dots, lambda dot: dot.operands[0].shape[0]).values():
+            choices = max(map(choices_per_token, group))
+            for dot in group:
+                for rows in shared_rows(dot, self._step.kinds):
+                    is_sum, (count, width) = rows is dot.results[0], rows.shape
+                    moved = self._moved(rows)._replace(shape=(count // choices, width))
+                    found[_total_of(rows) if is_sum else rows] = Shared(moved, is_sum), rows
+        return found.values()
+
     def _largest_tensor(self, op: Op) -> Tensor:
         """A lookup reads only a little of its table, so activations come before state."""
         values = [value for value in (*op.operands, *op.results) if value.shape] or op.results
         if op.manual_axes:
-            return Tensor((), ())
+            return _NOTHING
         return self._of(max(values, key=lambda v: (not self._of(v).is_state, v.nbytes)))
 
     def _sums(self) -> Iterable[Value]:
@@ -237,6 +271,13 @@ class Workload:
             times = [liveness.time[read.op] for read in reads]
             part = "saved_weights" if self._spans_both_passes(reads) else "others"
             live.append((Buffer(weight, True, part), nbytes, LiveRange(min(times), max(times))))
+        last_read = {reads[0].op: reads[-1].op for reads in copies}
+        for op in filter(lambda op: _is_grouped(op, compiler), graph.ops):
+            routed, now = Routed.of(op, self._step.kinds), liveness.time[op]
+            live.append((Buffer(_NOTHING, routed=routed), 1, LiveRange(now, now)))
+            if routed.is_gradient or op in last_read:
+                during = LiveRange(now, liveness.time[last_read.get(op, op)])
+                live.append((Buffer(_NOTHING, True, "others", routed), 1, during))
         for crossing, value, uses in self._step.boundaries:
             if crossing is Crossing.GATHER:
                 times = [liveness.time[use.op] for use in uses or value.uses]
@@ -275,6 +316,10 @@ class Workload:
 
     def _moved(self, value: Value) -> Moved:
         return Moved(value.shape, self._step.kinds.of(value), value.element_bytes)
+
+
+def _is_grouped(op: Op, compiler: CompilerModel) -> bool:
+    return op.target == EXPERT_DOT and not compiler.has_ragged_kernel
 
 
 def _executions(value: Value) -> int:

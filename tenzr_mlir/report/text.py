@@ -130,6 +130,8 @@ def _totals(report: Explanation) -> Iterator[tuple[str, str]]:
     step = words.describe_seconds(report.step_seconds)
     yield "Step time", f"{step} = {time}: a model, not a measurement,"
     yield "", f"for {words.describe_hardware(report.hardware)}"
+    if report.routes_tokens:
+        yield "Experts", words.ROUTING
     if rates := words.describe_throughput(report.tokens_per_second, report.examples_per_second):
         yield "Throughput", f"{rates}, on all devices together"
     scopes = []

@@ -25,6 +25,7 @@ from tenzr_mlir.support.errors import plural, some
 from tenzr_mlir.support.grouping import grouped
 from tenzr_mlir.xla.gpu import INSTALL_COMMAND
 
+ROUTING = "times are for balanced routing, and the peak holds for any routing"
 CREDIT_NOTE = "* An all-reduce whose result is only sliced, counted as a reduce-scatter."
 NO_SCOPE = "(no scope)"
 NO_LAYER = "(no layer)"

@@ -13,7 +13,8 @@ from tenzr_mlir.sharding import Mesh
 from tenzr_mlir.spmd.collective import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER, CollectiveOp
 
 # The rarer collectives, and the one whose traffic each has. How much a ragged all-to-all sends
-# depends on the data, so it is taken to spread its whole operand evenly.
+# depends on the data, so it is taken to spread the smaller of its input and its output evenly. The
+# larger one has room for the worst routing.
 _COUNTED_AS = {
     "ragged-all-to-all": "all-to-all",
     "send": "collective-permute",
@@ -63,8 +64,8 @@ def explicit_collectives(op: Op, mesh: Mesh) -> Iterator[tuple[Value, Collective
         return
     size = len(groups[0])
     tensors = [value for value in op.operands if value.element_bytes]  # not tokens
-    if listed.kind == "ragged-all-to-all":  # the other operands are its output buffer and offsets
-        tensors = tensors[:1]
+    if listed.kind == "ragged-all-to-all":  # the operands after these two are offsets and sizes
+        tensors = [min(tensors[:2], key=lambda value: value.nbytes)]
     for position, operand in enumerate(tensors):
         moved = op.results[position] if op.kind in DEVICE_LISTS else operand
         shape = local_shape(moved.shape, moved.sharding)

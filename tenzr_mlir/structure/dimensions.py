@@ -58,11 +58,13 @@ class Dimensions:
 
     def parts(self, value: Value) -> list[list[Part]]:
         """Returns the parts of each of the value's dimensions. One of size 1 has none."""
-        found = []
-        for dimension, size in zip(self._nodes(value), value.shape, strict=True):
-            parts = self._parts.get((self._unsplit.get(dimension), size), [Part(dimension, size)])
-            found.append([Part(self._root(d), n) for d, n in parts if n > 1])
-        return found
+        return list(map(self._parts_of, self._nodes(value), value.shape))
+
+    def _parts_of(self, dimension: Dimension, size: int) -> list[Part]:
+        """A part may have parts too, as the tokens do in a mixture's [tokens * choices]."""
+        if parts := self._parts.get((self._unsplit.get(dimension), size)):
+            return [inner for part in parts for inner in self._parts_of(*part)]
+        return [Part(self._root(dimension), size)] if size > 1 else []
 
     def all_in(self, *values: Value) -> set[Dimension]:
         """Returns every part of every dimension of the values."""

@@ -15,6 +15,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from tenzr_mlir.graph.graph import Op, Value
+from tenzr_mlir.ir.op_kinds import EXPERT_DOT
 from tenzr_mlir.structure.dimensions import Dimension, Part
 from tenzr_mlir.structure.structure import Structure
 from tenzr_mlir.structure.weights import WeightRead
@@ -139,6 +140,9 @@ class Kinds:
         taken = {*structure.scanned, *self._experts, *structure.tokens, structure.sizes.commonest}
         for use in structure.attention:  # what is left of these is the size of a head
             taken.update(*(dimensions.of(value) for value in use.op.operands))
+        for op in self.layers:
+            if op.target == EXPERT_DOT:  # a token's choices are one dimension with its scores
+                taken.update(part.dimension for part in dimensions.parts(op.operands[0])[0])
         neighbours: dict[Part, set[Dimension]] = {}
         for read in self._reads():
             of_view = dimensions.of(read.view)

@@ -108,10 +108,6 @@ def decode(caches, new):
 
 
 UNCOUNTED = {
-    "the dense form of a ragged dot": (
-        jax.lax.ragged_dot,
-        (bf16(4096, 256), bf16(16, 256, 128), jax.ShapeDtypeStruct((16,), "int32")),
-    ),
     "a copy of a cache": (decode, ((bf16(8, 1024, 4, 128),) * 2, bf16(8, 1, 4, 128))),
     "2.0 MiB of temporaries": (
         lambda window, new: jnp.concatenate([window[:, 1:], new], axis=1),

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import flax_fsdp
 import jax
+import mixture_of_experts
 import numpy as np
 import pytest
 from support import ROOT, assert_layout
@@ -21,6 +22,15 @@ def test_the_fsdp_loss_curve_follows_the_unsharded_one():
     assert_layout(params["params"]["Dense_0"]["kernel"], None, "data", mesh=sharded.mesh)
     assert_layout(params["params"]["Dense_3"]["kernel"], "data", mesh=sharded.mesh)
     assert_layout(params["params"]["Dense_0"]["bias"], mesh=sharded.mesh)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error::tenzr_mlir.TenzrWarning")
+def test_the_mixture_of_experts_learns_as_it_does_on_one_device():
+    losses = mixture_of_experts.train(mixture_of_experts.sharded_step(), steps=8)
+    expected = mixture_of_experts.train(jax.jit(mixture_of_experts.step), steps=8)
+    np.testing.assert_allclose(losses, expected, rtol=1e-3)
+    assert losses[-1] < losses[0] / 1.5
 
 
 @pytest.mark.slow

@@ -3,7 +3,7 @@
 A check is a function from the `Evidence` to its findings.
 """
 
-from tenzr_mlir.analysis.findings import of_compute, of_memory, of_stages, of_traffic
+from tenzr_mlir.analysis.findings import of_compute, of_experts, of_memory, of_stages, of_traffic
 from tenzr_mlir.analysis.findings.evidence import Evidence
 from tenzr_mlir.analysis.schema import Finding
 
@@ -16,10 +16,12 @@ _CHECKS = (
     of_memory.rematerialization,
     of_compute.unknown_trip_counts,
     of_compute.unknown_kernels,
+    of_experts.dense_ragged_dots,
 )
 _CHECKS_FOR_SEVERAL_DEVICES = (
     of_compute.unused_axes,
     of_compute.repeated_work,
+    of_experts.global_routing,
     of_memory.replicated_signature,
     of_memory.replicated_values,
     of_memory.baked_weights,

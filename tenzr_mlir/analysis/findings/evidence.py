@@ -9,6 +9,7 @@ from tenzr_mlir.analysis.schema import Explanation
 from tenzr_mlir.cost.estimate import Estimate
 from tenzr_mlir.cost.margin import Margin
 from tenzr_mlir.graph.graph import Op, OpGraph, Value
+from tenzr_mlir.ir.bindings import ir
 from tenzr_mlir.model.call_graph import Site
 from tenzr_mlir.plan.folding import fold
 from tenzr_mlir.sharding import Mesh
@@ -27,6 +28,7 @@ class Evidence(NamedTuple):
     structure: Structure
     margin: Margin  # by how much the real peak may exceed the report's
     at_peak: Mapping[Value | None, int]  # the estimate's temporaries there
+    module: ir.Operation  # as the user gave it
 
 
 def folded(names: Iterable[str]) -> list[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from tenzr_mlir.graph import inliner
-from tenzr_mlir.graph.op_ids import location_for, path_of
+from tenzr_mlir.graph.op_ids import with_id_of_call
 from tenzr_mlir.graph.op_table import Category, kinds_in
 from tenzr_mlir.ir.bindings import SsaValue, ir, sdy
 from tenzr_mlir.ir.builders import add_constraint
@@ -27,11 +27,7 @@ def inline_calls(module: ir.Operation) -> None:
     for name, function in top_level(module, "func.func").items():
         visibility = "public" if name == "main" else "private"
         function.attributes["sym_visibility"] = ir.StringAttr.get(visibility, module.context)
-    inliner.inline_calls(module, "main", _with_id_of_call)
-
-
-def _with_id_of_call(op: ir.Operation, call: ir.Operation, site: object) -> ir.Location:
-    return location_for(path_of(call.location) + path_of(op.location), op.context)
+    inliner.inline_calls(module, "main", with_id_of_call)
 
 
 def drop_dead_code(module: ir.Operation) -> None:

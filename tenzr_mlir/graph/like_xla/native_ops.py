@@ -13,16 +13,15 @@ and the forward matmul of a mixture of experts has
     ([m, k], [g, k, n], [g]) -> ([m, n])    with k a reduction factor, and m and g never split
 """
 
-from collections.abc import Sequence
 from typing import Any
-
-from jaxlib.mlir.dialects import chlo
 
 from tenzr_mlir.factors.axes import Shape
 from tenzr_mlir.factors.sharding_rule import RULE_ATTRIBUTE, ShardingRule, rule_to_attribute
+from tenzr_mlir.graph.ops.attributes import stated_attributes
+from tenzr_mlir.graph.ops.grouped_dots import ragged_dot_rule, ragged_numbers
 from tenzr_mlir.ir.bindings import ir
 from tenzr_mlir.ir.op_kinds import COMPOSITE, RAGGED_DOT, SCAN, TOP_K
-from tenzr_mlir.ir.ops import attribute, attribute_value, entries, nested_ops
+from tenzr_mlir.ir.ops import attribute_value, nested_ops
 from tenzr_mlir.ir.values import shape_of
 from tenzr_mlir.model.shardings import SHARDING
 
@@ -30,19 +29,15 @@ from tenzr_mlir.model.shardings import SHARDING
 def keep_native_ops(module: ir.Operation) -> None:
     kinds = (COMPOSITE, "chlo.top_k", SCAN, RAGGED_DOT)
     for op in [op for op in nested_ops(module) if op.name in kinds]:
-        if op.name == COMPOSITE:
-            name = attribute_value(op, "name")
-            stated = entries(attribute(op, "composite_attributes"))
-        else:
-            name, stated = op.name, {key: op.attributes[key] for key in op.attributes}
+        name = attribute_value(op, "name") if op.name == COMPOSITE else op.name
+        stated = stated_attributes(op)
         operands, results = ([*map(shape_of, side)] for side in (op.operands, op.results))
         if name == "chlo.top_k":
             _replace(op, TOP_K, None)  # Shardy knows this target's rule
         elif name == SCAN and (rule := _scan_rule(stated, operands, results)):
             _replace(op, SCAN, rule)
         elif name == RAGGED_DOT:
-            numbers = _dimension_numbers(stated["ragged_dot_dimension_numbers"])
-            _replace(op, RAGGED_DOT, _ragged_dot_rule(numbers, *operands))
+            _replace(op, RAGGED_DOT, ragged_dot_rule(ragged_numbers(stated), *operands))
 
 
 def _scan_rule(
@@ -57,39 +52,6 @@ def _scan_rule(
     full = tuple((factor,) for factor in range(len(shape)))
     mappings = (full,) * inputs + (full[:dim] + full[dim + 1 :],) * inputs
     return ShardingRule(shape, mappings, mappings, permutation=frozenset([dim]))
-
-
-def _dimension_numbers(held: Any) -> list[list[int]]:
-    """Returns both sides' batch and contracting dimensions, then the ragged one and the groups'."""
-    if isinstance(held, ir.ArrayAttr):  # as a composite has them
-        return [list(dims) for dims in held]  # type: ignore[call-overload]
-    numbers = chlo.RaggedDotDimensionNumbers(held)
-    kinds = (f"{side}_{kind}" for kind in ("batching", "contracting") for side in ("lhs", "rhs"))
-    return [getattr(numbers, f"{kind}_dimensions") for kind in (*kinds, "lhs_ragged", "rhs_group")]
-
-
-def _ragged_dot_rule(
-    numbers: Sequence[list[int]], lhs: Shape, rhs: Shape, group_sizes: Shape
-) -> ShardingRule:
-    """The left side's dimensions are the first factors, and the groups are the last."""
-    lhs_batch, rhs_batch, lhs_summed, rhs_summed, (ragged,), rhs_group = numbers
-    shared = dict(zip((*rhs_batch, *rhs_summed), (*lhs_batch, *lhs_summed), strict=True))
-    rows = [dim for dim in range(len(lhs)) if dim not in shared.values()]
-    rhs_free = [dim for dim in range(len(rhs)) if dim not in (*shared, *rhs_group)]
-    columns, groups = range(len(lhs), len(lhs) + len(rhs_free)), len(lhs) + len(rhs_free)
-    right = shared | dict(zip(rhs_free, columns, strict=True)) | dict.fromkeys(rhs_group, groups)
-    # The groups may differ along the dimensions that come before the ragged one.
-    leading = [*lhs_batch, *(lhs_summed if ragged in lhs_summed else rows)]
-    tensors = (
-        range(len(lhs)),
-        [right[dim] for dim in range(len(rhs))],
-        [*leading[: len(group_sizes) - 1], groups],
-        [*[groups] * (ragged in lhs_summed), *lhs_batch, *rows, *columns],
-    )
-    *operands, result = (tuple((factor,) for factor in factors) for factors in tensors)
-    unsplit = frozenset([groups] if ragged in lhs_batch else [groups, ragged])
-    sizes = (*lhs, *(rhs[dim] for dim in rhs_free), group_sizes[-1])
-    return ShardingRule(sizes, (*operands,), (result,), frozenset(lhs_summed) - unsplit, unsplit)
 
 
 def _replace(op: ir.Operation, target: str, rule: ShardingRule | None) -> None:

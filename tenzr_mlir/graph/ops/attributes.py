@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tenzr_mlir.ir.bindings import ir, stablehlo
-from tenzr_mlir.ir.ops import attribute, blocks, terminator
+from tenzr_mlir.ir.op_kinds import COMPOSITE
+from tenzr_mlir.ir.ops import attribute, blocks, entries, terminator
 
 IDEMPOTENT_COMBINERS = frozenset(
     ("stablehlo.maximum", "stablehlo.minimum", "stablehlo.and", "stablehlo.or")
@@ -59,3 +60,8 @@ def constant_starts(op: ir.Operation, sizes: Sequence[int]) -> Iterator[int | No
             yield max(0, min(int(attribute(producer, "value")[0]), full_size - size))
         else:
             yield None
+
+
+def stated_attributes(op: ir.Operation) -> dict[str, Any]:
+    """Returns a CHLO op's attributes, whether it is written as itself or as a composite."""
+    return entries(attribute(op, "composite_attributes") if op.name == COMPOSITE else op.attributes)

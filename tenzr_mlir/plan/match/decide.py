@@ -51,8 +51,9 @@ class Surroundings(NamedTuple):
     name: str | None = None  # its file, for messages
     wins_in_vjp: Callable[[], Sequence[int]] | None = None  # the count of each value rule there
     bytecode: bytes | None = None  # what it was just parsed from; a search there can spare a walk
-    platforms: int = 1  # how many it was exported for
+    platforms: Sequence[str] = ()  # those that it was exported for
     anchors: "Sequence[Anchor] | None" = None  # those of [activations], if they have been found
+    keeps_experts: bool = False  # whether to leave its mixtures of experts as they were written
 
 
 def decide(model: Model, plan: Plan, around: Surroundings) -> Decisions:
