@@ -34,7 +34,7 @@ def model(params, x, key):
 
 
 def train(params, momentum, tokens):
-    """What `training_v4.jaxexport` holds, sharded by `training_plan_v4.toml` on jax 0.10.2."""
+    """What `training_v4` and `pipeline_v4.jaxexport` hold, sharded by their plans on jax 0.10.2."""
 
     def loss(p):
         def layer(x, w):
@@ -48,7 +48,9 @@ def train(params, momentum, tokens):
     return jax.tree.map(lambda w, m: w - m, params, momentum), momentum
 
 
-@pytest.mark.parametrize("name", [*(f"plan_v{n}" for n in PLAN_VERSIONS), "training_plan_v4"])
+@pytest.mark.parametrize(
+    "name", [*(f"plan_v{n}" for n in PLAN_VERSIONS), "training_plan_v4", "pipeline_plan_v4"]
+)
 def test_a_plan_opens_whole(name):
     path = TESTDATA / f"{name}.toml"
     stored = tomllib.loads(path.read_text())
@@ -57,10 +59,10 @@ def test_a_plan_opens_whole(name):
 
 def test_the_newest_plan_has_every_option():
     paths = sorted(TESTDATA.glob(f"*plan_v{toml.VERSION}.toml"))
-    stored, training = (tomllib.loads(path.read_text()) for path in paths)
+    staged, stored, training = (tomllib.loads(path.read_text()) for path in paths)
     rules = [*stored["args"].values(), *stored["values"], *stored["kernels"]]
     rules += training["args"].values()
-    stored |= training
+    stored |= staged | training
     for name in REWRITES:
         assert stored[name].keys() == inspect.signature(rewrite_class(name)).parameters.keys()
     assert stored.keys() >= inspect.signature(tz.Plan).parameters.keys() - {"rewrites"}
@@ -107,8 +109,9 @@ def test_an_export_keeps_its_plan_and_its_vjp(version):
     assert_close(*gradients)
 
 
-def test_a_rewritten_train_step_opens_whole():
-    program = tz.load(TESTDATA / "training_v4.jaxexport")
-    assert tz.extract_plan(program) == tz.Plan.load(TESTDATA / "training_plan_v4.toml")
-    assert tz.explain(program).host.arguments > 0
+@pytest.mark.parametrize(("name", "account"), [("training", "host"), ("pipeline", "pipeline")])
+def test_a_rewritten_train_step_opens_whole(name, account):
+    program = tz.load(TESTDATA / f"{name}_v4.jaxexport")
+    assert tz.extract_plan(program) == tz.Plan.load(TESTDATA / f"{name}_plan_v4.toml")
+    assert getattr(tz.explain(program), account)
     assert_close(program(*TRAINING_INPUTS), train(*TRAINING_INPUTS), 1e-4)

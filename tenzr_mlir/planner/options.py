@@ -68,6 +68,7 @@ class Option:
             ideas=self.ideas,
             shared_axes=len(placement.shared_axes),
             misnamed_axes=len(placement.misnamed_axes),
+            passes=self.cost.passes,
         )
 
 
@@ -80,6 +81,7 @@ class Complexity(NamedTuple):
     ideas: int = 0
     shared_axes: int = 0
     misnamed_axes: int = 0
+    passes: int = 1
 
 
 class Deferred(NamedTuple):

@@ -45,7 +45,7 @@ def test_in_microbatches_too_a_simple_plan_beats_a_searched_one_that_ties():
     hardware = tz.Hardware(flops=1e6, bandwidth=1e9, latency=0)
     options = {"compiler": "none", "progress": said.append}
     found = tz.autoshard(exported, {"x": 4}, "100KiB", hardware, **options)
-    assert re.search(r"^searched, 8 microbatches .* \d+$", "\n".join(said), re.MULTILINE)
+    assert re.search(r"^searched, 8 microbatches .* a tie$", "\n".join(said), re.MULTILINE)
     assert (
         found.microbatches.count == 8 and "data parallel (data=4), 8 microbatches." in found.comment
     )

@@ -175,7 +175,7 @@ def test_a_cache_is_split_by_more_devices_than_it_has_heads():
         (8, {"fsdp": 0}, "positive integer"),
         (8, {"zero": 2}, "1 or 0"),
         (8, {"fsdp": 8, "zero": 1}, "zero=1 needs a data degree"),
-        (8, {"data": 2, "fsdp": 1, "tensor": 1, "context": 1}, "add spare=4"),
+        (8, {"data": 2, "fsdp": 1, "tensor": 1, "context": 1}, "add spare=2"),
         (8, "fsdp", "Give degrees"),
         ({"x": 8}, {"data": 2, "tensor": 4}, "part of an axis"),
     ],
