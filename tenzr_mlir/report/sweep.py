@@ -70,10 +70,10 @@ def describe_scaling(rows: Sequence[SweepRow], unit: str) -> str:
     if len(each) < 2:
         return text
     best = max(each, key=each.__getitem__)
-    text += f" A device does the most work among {best:,}"
+    text += f" The throughput per device is highest with {best:,}"
     most = max(devices for devices in each if each[devices] >= _SCALES * each[best])
     share = describe_share(each[most] / each[best])
-    return f"{text}, and {share} of that among {most:,}." if most > best else f"{text}."
+    return f"{text}, and still {share} of that with {most:,}." if most > best else f"{text}."
 
 
 def _table(rows: Sequence[SweepRow], unit: str, width: int) -> Iterator[str]:
