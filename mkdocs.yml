@@ -34,6 +34,7 @@ nav:
       - kernels.md
       - experts.md
       - microbatches.md
+      - pipelines.md
       - memory.md
       - retargeting.md
       - checking.md

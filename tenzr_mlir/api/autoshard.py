@@ -63,7 +63,8 @@ def autoshard(
         batch_args: A pattern for the arguments whose first dimension is the batch, which data
             parallelism and microbatches split. By default they are found from the dataflow.
         strategy: Degrees to pin, such as `dict(fsdp=2, tensor=4)`, of `data`, `fsdp`, `tensor`,
-            `context`, `experts` and `spare`, and the switches `sequence_parallel` and `zero`. The
+            `context`, `experts`, `stages` and `spare`; a pipeline's `interleave`; and the switches
+            `sequence_parallel` and `zero`. The
             others are searched. With "search", the solver's plans compete too, as they always do
             for a program that has no layers.
         remat: Whether to choose what the layers save for the backward pass, and in how many pieces

@@ -7,6 +7,7 @@ import flax_fsdp
 import jax
 import mixture_of_experts
 import numpy as np
+import pipelined
 import pytest
 from support import ROOT, assert_layout
 
@@ -31,6 +32,13 @@ def test_the_mixture_of_experts_learns_as_it_does_on_one_device():
     expected = mixture_of_experts.train(jax.jit(mixture_of_experts.step), steps=8)
     np.testing.assert_allclose(losses, expected, rtol=1e-3)
     assert losses[-1] < losses[0] / 1.5
+
+
+@pytest.mark.slow
+def test_the_pipelined_loss_curve_follows_the_unsharded_one():
+    whole, in_stages = pipelined.main(steps=3)
+    np.testing.assert_allclose(in_stages, whole, rtol=1e-3)
+    assert whole[-1] < whole[0]
 
 
 @pytest.mark.slow
