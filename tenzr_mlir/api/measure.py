@@ -24,7 +24,7 @@ from tenzr_mlir.ir.ops import nested_ops
 from tenzr_mlir.jax_internals.registries import has_started_backends, process_count
 from tenzr_mlir.kernels.targets import is_ffi, is_kernel, is_linear_algebra
 from tenzr_mlir.model.export_metadata import serialize
-from tenzr_mlir.model.process_bound import may_be_process_bound
+from tenzr_mlir.model.process_bound import process_bound_note
 from tenzr_mlir.runtime.devices import devices_needed, provide_devices
 from tenzr_mlir.sharding import Mesh
 from tenzr_mlir.support.errors import TenzrError, plural
@@ -83,9 +83,9 @@ def _holds_accelerators() -> bool:
 def _needs_this_process(source: Artifact) -> bool:
     """Whether the model calls what only this process may have: FFI handlers, or Python."""
     module = source.parse()
-    kernels = filter(is_kernel, nested_ops(module.operation))
-    has_handlers = any(is_ffi(op) and not is_linear_algebra(op) for op in kernels)
-    return has_handlers or may_be_process_bound(source.code)
+    ops = nested_ops(module.operation)
+    has_handlers = any(is_ffi(op) and not is_linear_algebra(op) for op in filter(is_kernel, ops))
+    return has_handlers or process_bound_note(ops) is not None
 
 
 def _without_pytrees(program: Program) -> bytes:
