@@ -63,7 +63,7 @@ def microbatches(options):
     """Run programs in microbatches, and compare the results with the unsplit ones."""
     failures = 0
     with Worker(options.ops) as worker:
-        for kind in KINDS:
+        for kind in options.kinds:
             counts = Counter()
             for seed in options.seeds:
                 if (answer := worker.split(seed, kind) or "") == SKIPPED:
@@ -141,6 +141,7 @@ def main():
     parser.add_argument("--seeds", type=seeds, default="0..99", help="N, or FIRST..LAST")
     parser.add_argument("--ops", nargs="+", choices=OPS, help="draw one step, from these ops")
     parser.add_argument("--plans", nargs="+", choices=PLANS, default=list(PLANS))
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS))
     parser.add_argument("--properties", nargs="+", choices=PROPERTIES, default=list(PROPERTIES))
     parser.add_argument("--optimize", action="store_true", help="let LLVM optimize; it is slower")
     options = parser.parse_args()

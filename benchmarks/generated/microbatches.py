@@ -1,8 +1,9 @@
 """Generated programs in microbatches, compared with their unsplit numbers.
 
-There are two kinds. A *step* maps a chain over a new batch, with the chain's operands as shared
+There are three kinds. A *step* maps a chain over a new batch, with the chain's operands as shared
 weights, and returns results for each example, reductions and gradients. Its examples are
-independent, so it should be split. In an *arbitrary* program, the first dimension of some arguments
+independent, so it should be split. On *replicas*, such a step has an axis that splits only its
+batch, so that the loop goes into a manual computation beside automatic axes. In an *arbitrary* program, the first dimension of some arguments
 is called the batch. That must be refused, or else give the right numbers.
 """
 
@@ -22,7 +23,7 @@ from generated.plans import random_plan
 from generated.steps import OPS, type_text
 from tenzr_mlir.plan.plan import revised
 
-KINDS = ("step", "arbitrary")
+KINDS = ("step", "replicas", "arbitrary")
 REFUSED, SKIPPED = "refused: ", "skipped"
 _MOST_ELEMENTS = 500  # in one example
 _REDUCTIONS = {"b": (jnp.any, jnp.all), "c": (jnp.sum,)}
@@ -30,7 +31,9 @@ _REDUCTIONS = {"b": (jnp.any, jnp.all), "c": (jnp.sum,)}
 
 def outcome(seed, kind, ops=None):
     """Returns None if the split program is right, and otherwise a refusal or a failure."""
-    case = (generate_step if kind == "step" else _arbitrary)(seed, ops)
+    case = {"step": generate_step, "replicas": _on_replicas, "arbitrary": _arbitrary}[kind](
+        seed, ops
+    )
     if case is None or not tz.load(case.exported).arguments[0].used:
         return SKIPPED
     expected = jax.jit(case.exported.call)(*case.inputs)
@@ -97,6 +100,23 @@ def generate_step(seed, ops=None):
             inputs = (draw.spoiled(batch), *inputs[1:])
         return Case(seed, exported, inputs, plan, description, max(y.error, 0.1 * is_narrow, 1e-3))
     return None
+
+
+def _on_replicas(seed, ops):
+    if (case := generate_step(seed, ops)) is None:
+        return None
+    draw, count = Draw(seed), case.plan.microbatches.count
+    if len(case.inputs[0]) % (2 * count):
+        return None
+    size, args = draw.choice((2, 4)), {}
+    for number, array in enumerate(case.inputs):
+        spec = [None] * array.ndim if number else ["data", *[None] * (array.ndim - 1)]
+        free = [dim for dim, n in enumerate(array.shape) if n % size == 0 and not spec[dim]]
+        if free:
+            spec[draw.choice(free)] = "model"
+        args[f"#{number}"] = spec
+    plan = tz.Plan({"data": 2, "model": size}, args, microbatches=case.plan.microbatches)
+    return replace(case, plan=plan)
 
 
 def _arbitrary(seed, ops):
