@@ -19,9 +19,10 @@ from tenzr_mlir.graph.ops.windows import kind_of
 from tenzr_mlir.ir.bindings import ir
 from tenzr_mlir.ir.calls import checked_entries
 from tenzr_mlir.ir.op_index import OpIndex
-from tenzr_mlir.ir.op_kinds import BRANCHES, CUSTOM_CALL, DYNAMIC_SLICE, UPDATE_SLICE
+from tenzr_mlir.ir.op_kinds import BRANCHES, CUSTOM_CALL, DYNAMIC_SLICE, REDUCE, UPDATE_SLICE
 from tenzr_mlir.model.call_graph import CallTree, Frame, Site
 from tenzr_mlir.model.guards import remove_guards
+from tenzr_mlir.model.microbatch_records import LOOP_OP
 from tenzr_mlir.model.model import Model
 from tenzr_mlir.model.shardings import manual_axes_at
 from tenzr_mlir.passes.align_branches import align_branches
@@ -131,4 +132,7 @@ class _Search:
     def _is_partitioned(self, site: Site) -> bool:
         """XLA partitions neither a symbolic size, nor an op for which all axes are manual."""
         axes = {axis for axis, size in axis_sizes(self._mesh).items() if size > 1}
-        return bool(axes.difference(manual_axes_at(site))) and any(self._model.results(site))
+        # The model lists no op that a rewrite has added, but the replicas' totals meet in one.
+        joins_totals = site.node.kind == REDUCE and LOOP_OP in site.node.op.attributes
+        has_results = joins_totals or any(self._model.results(site))
+        return bool(axes.difference(manual_axes_at(site))) and has_results

@@ -163,3 +163,11 @@ def test_replicas_reduce_their_gradients_once_however_many_microbatches_there_ar
         return tz.explain(tz.shard(source, rules)).wire_bytes
 
     assert wire_bytes(8) == pytest.approx(wire_bytes(1), rel=0.2)
+
+
+def test_a_nan_survives_the_maximum_over_replicas():
+    x = normal(8, 4)
+    x[7, 1] = jnp.nan
+    rules = plan({"#0": ["data"]}, microbatches={"count": 2, "args": "#0"})
+    largest = tz.shard(export(lambda x: x.max(0), x), rules)(x)
+    assert jnp.isnan(largest).tolist() == [False, True, False, False]
