@@ -121,7 +121,9 @@ def strategies_for(sizes: StepSizes, devices: int, pins: PinnedDegrees) -> list[
 def _is_worth_listing(plain: Strategy, sizes: StepSizes, pins: PinnedDegrees) -> bool:
     if plain.stages == 1:
         return pins.get("interleave", 1) == 1
-    if plain.spare > 1 and not pins:
+    # Decoding drains the pipeline at every token.
+    is_decoding = sizes.has_cache and sizes.sequence == 1
+    if (plain.spare > 1 and not pins) or (is_decoding and "stages" not in pins):
         return False
     is_short = sizes.sequence < plain.context * _TOKENS_FOR_CONTEXT
     if plain.context > 1 and is_short and pins.keys().isdisjoint(("context", "stages")):
