@@ -47,9 +47,15 @@ def blocks_for(rows: int, experts: int, matrix: int) -> Blocks:
         return (multiplied + blocks.further * _ROWS_TO_COPY) * matrix + _LAUNCHES
 
     powers = (2**n for n in range(rows.bit_length()) if 4 * experts * 2**n >= rows)
-    options = [Blocks(size, experts, (rows - 1) // size) for size in (*powers, rows)]
+    options = [Blocks(size, experts, _further_blocks(rows, size)) for size in (*powers, rows)]
     fastest = min(map(cost, options))
     return next(blocks for blocks in options if cost(blocks) <= fastest * _TIE)
+
+
+def _further_blocks(rows: int, size: int) -> int:
+    """Their gradients are summed by a matmul, for which XLA would copy them to a multiple of 8."""
+    needed = (rows - 1) // size
+    return needed + (needed % 8 == 7)
 
 
 def trades_experts_for_slices(rows: int, experts: int, devices: int) -> bool:

@@ -24,6 +24,7 @@ from itertools import islice
 from tenzr_mlir.cost.compiler_model import CompilerModel
 from tenzr_mlir.factors.axes import Sharding, local_shape
 from tenzr_mlir.factors.op_strategy import OpStrategy
+from tenzr_mlir.factors.sharding_rule import factors_in
 from tenzr_mlir.graph.graph import Op, OpGraph, Use, Value, is_unchanged_carry
 from tenzr_mlir.graph.host_memory import is_transfer, placement_of
 from tenzr_mlir.graph.op_table import CONTRACTIONS, IDENTITIES
@@ -174,13 +175,15 @@ class Fusions:
     def _is_added_by_matmul(self, op: Op) -> bool:
         """Returns whether the op is `x @ y + carry`, as the loops of our rewrites accumulate.
 
-        The GPU's `GemmRewriter::FuseMatrixBiasAdd` has the matmul add to the carry in place.
+        The GPU's `GemmRewriter::FuseMatrixBiasAdd` has the matmul add to the carry in place. It
+        adds to a batched matmul's result likewise, as in the gradient of a grouped matmul.
         """
-        if op.kind != kinds.ADD or op.loop is None or not self._compiler.repeats_fused_ops:
+        if op.kind != kinds.ADD or not self._compiler.repeats_fused_ops:
             return False
         part, total = op.operands
         is_carry = [edge.loop is op.loop for edge in total.producers] == [False, True]
-        if not is_carry or is_unchanged_carry(total):
+        is_product = len(total.uses) == 1 and _is_batched_matmul(total)
+        if not ((is_carry and not is_unchanged_carry(total)) or is_product):
             return False
         while part.producer and len(part.uses) == 1 and part.uses[0] not in self.resharded_uses:
             if part in self.made_by_collectives or part.producer.kind not in ALIASES:
@@ -197,7 +200,8 @@ class Fusions:
             use = pending.pop()
             if use in self.resharded_uses:
                 return False
-            if use.op.kind in ALIASES and self.is_alias(use.op.results[0]):
+            is_view = use.op.kind in ALIASES or _crosses_a_manual_computation(use.op)
+            if is_view and self.is_alias(use.op.results[0]):
                 pending += use.op.results[0].uses
             else:
                 users.add(use.op)
@@ -232,6 +236,18 @@ class Fusions:
             return False
         widens = producer.results[0].element_bytes > producer.operands[0].element_bytes
         return widens or producer.kind != kinds.CONVERT
+
+
+def _crosses_a_manual_computation(op: Op) -> bool:
+    """XLA inlines a manual computation before it fuses."""
+    return op.kind == kinds.DATA_FLOW_EDGE and op.node.kind in (kinds.MANUAL, "sdy.return")
+
+
+def _is_batched_matmul(value: Value) -> bool:
+    op = value.producer
+    return op is not None and op.kind in kinds.DOTS and op.rule is not None and bool(
+        factors_in(op.rule.operands[:1]) & factors_in(op.rule.operands[1:]) - op.rule.reduction
+    )
 
 
 def _is_splat(op: Op) -> bool:

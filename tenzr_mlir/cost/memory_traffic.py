@@ -61,7 +61,11 @@ def work_of_kernels(costs: Estimate) -> dict[Op, Work]:
     if not costs.compiler.repeats_fused_ops:
         fusions = _accelerator_fusions(costs.graph, costs.compiler, costs.optimized)
     kernels = _kernels(costs.graph, fusions)
-    work = {op: kernel.work_under(costs.optimized[op]) for op, kernel in kernels.items()}
+    work = {
+        op: kernel.work_under(costs.optimized[op])
+        for op, kernel in kernels.items()
+        if not _only_adds_up_devices(op, costs.optimized[op], fusions)
+    }
     for use, nbytes, carry, _, more_transposes in argument_copies(costs):
         if carry:  # it is read and written before the loop, and again after it
             work[carry.producers[0]] = Work(nbytes=4 * nbytes)
@@ -72,6 +76,18 @@ def work_of_kernels(costs: Estimate) -> dict[Op, Work]:
         for result in rearranged_results(costs.graph, costs.signature, costs.fusions):
             work[result.producers[0]] = Work(nbytes=2 * result.local_bytes())
     return work
+
+
+def _only_adds_up_devices(op: Op, strategy: OpStrategy, fusions: Fusions) -> bool:
+    """Returns whether the op is a sum of which each device has one term, in a buffer already."""
+    if op.kind != kinds.REDUCE or not strategy.partial:
+        return False
+    term = op.operands[0]
+    if term.local_bytes(strategy.operands[0]) != op.results[0].local_bytes(strategy.results[0]):
+        return False
+    while term.producers and fusions.is_alias(term):
+        term = term.producers[0].operands[0]
+    return not term.producers or fusions.is_written(term)
 
 
 def kernels_of(graph: OpGraph, compiler: CompilerModel) -> dict[Op, KernelShape]:
@@ -142,7 +158,8 @@ def _share_read(op: Op, position: int) -> float:
     if position == 0 and op.kind in _UPDATE_OPERAND:
         return 0
     if position == 0 and op.kind in _READS_A_PART:
-        return op.results[0].nbytes / (op.operands[0].nbytes or 1)
+        share = op.results[0].nbytes / (op.operands[0].nbytes or 1)
+        return min(share, 1) if op.kind == kinds.GATHER else share
     return 1
 
 

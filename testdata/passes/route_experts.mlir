@@ -2,14 +2,14 @@
 // RUN: tenzr-opt %s -split-input-file -verify-diagnostics -tenzr-route-experts="platform=tpu" | FileCheck %s --check-prefixes=CHECK,TPU
 
 // Each of two devices sorts its own 16 rows. A GPU multiplies a first block of 2 rows for each
-// expert, and 7 further blocks.
+// expert, and 8 further blocks.
 // CHECK-LABEL: module attributes {tenzr.experts}
 // CHECK-NOT:     stablehlo.sort
 // CHECK:         sdy.manual_computation
 // CHECK:           stablehlo.sort
 // CHECK:           (tensor<16xi32>, tensor<16xi32>)
 // GPU:             stablehlo.dot_general {{.*}} (tensor<2x2x4xf32>, tensor<2x4x6xf32>)
-// GPU:             stablehlo.dot_general {{.*}} (tensor<7x2x4xf32>, tensor<7x4x6xf32>)
+// GPU:             stablehlo.dot_general {{.*}} (tensor<8x2x4xf32>, tensor<8x4x6xf32>)
 // TPU:             composite "chlo.ragged_dot"{{.*}} (tensor<16x4xf32>, tensor<2x4x6xf32>, tensor<2xi32>)
 // GPU-NOT:       ragged_dot
 // CHECK-NOT:     stablehlo.sort
