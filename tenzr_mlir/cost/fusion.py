@@ -245,8 +245,13 @@ def _crosses_a_manual_computation(op: Op) -> bool:
 
 def _is_batched_matmul(value: Value) -> bool:
     op = value.producer
-    return op is not None and op.kind in kinds.DOTS and op.rule is not None and bool(
-        factors_in(op.rule.operands[:1]) & factors_in(op.rule.operands[1:]) - op.rule.reduction
+    return (
+        op is not None
+        and op.kind in kinds.DOTS
+        and op.rule is not None
+        and bool(
+            factors_in(op.rule.operands[:1]) & factors_in(op.rule.operands[1:]) - op.rule.reduction
+        )
     )
 
 

@@ -159,7 +159,8 @@ def _share_read(op: Op, position: int) -> float:
         return 0
     if position == 0 and op.kind in _READS_A_PART:
         share = op.results[0].nbytes / (op.operands[0].nbytes or 1)
-        return min(share, 1) if op.kind == kinds.GATHER else share
+        # Only in a manual computation do the shapes show that a device reads a row many times.
+        return min(share, 1) if op.kind == kinds.GATHER and op.manual_axes else share
     return 1
 
 

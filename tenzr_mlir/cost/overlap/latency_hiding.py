@@ -17,7 +17,7 @@ XLA has finer rules for ties, which are left out. Here the source's order decide
 
 from collections import Counter
 from collections.abc import Set
-from heapq import heappop, heappush
+from heapq import heapify, heappop, heappush
 from typing import NamedTuple
 
 from tenzr_mlir.cost.overlap.tasks import Task, in_dependency_order
@@ -35,10 +35,13 @@ _Ready = list[tuple[float, int, Task]]
 """A heap of tasks, the deepest first and then the latest in the source."""
 
 
-def hide_latency(tasks: list[Task], communicating: Set[Loop] = frozenset()) -> list[Placed]:
+def hide_latency(
+    tasks: list[Task], communicating: Set[Loop] = frozenset(), early: Set[Task] = frozenset()
+) -> list[Placed]:
     """Returns the tasks in the order that they run. A collective that takes no time has no end.
 
-    `communicating` has the loops that contain a collective.
+    `communicating` has the loops that contain a collective, and `early` the tasks that work for
+    the next iteration.
     """
     depths: dict[Task, float] = {}
     for task in in_dependency_order(tasks):
@@ -54,6 +57,15 @@ def hide_latency(tasks: list[Task], communicating: Set[Loop] = frozenset()) -> l
         timed = collectives if task.is_collective else kernels
         ready = loops if task.loop in communicating else timed if task.seconds else instant
         heappush(ready, (-depths[task], -task.rank, task))
+
+    def next_collective() -> Task:
+        """XLA's schedules put an early gather behind a collective that holds up all other work."""
+        blocking = [ready for ready in collectives if ready[-1] not in early] if early else []
+        if not blocking or any(ready[-1] not in early for ready in kernels):
+            return heappop(collectives)[-1]
+        collectives.remove(first := min(blocking))
+        heapify(collectives)
+        return first[-1]
 
     def starts_now(collective: Task, exposed_seconds: float) -> bool:
         """A hidden collective starts earlier still if none waits and deeper kernels are ready."""
@@ -71,7 +83,7 @@ def hide_latency(tasks: list[Task], communicating: Set[Loop] = frozenset()) -> l
         if instant:
             task = heappop(instant)[-1]
         elif collectives and not running:
-            running = heappop(collectives)[-1]
+            running = next_collective()
             exposed_seconds = running.seconds
             backwards.append(Placed(running, is_end=True))
             continue

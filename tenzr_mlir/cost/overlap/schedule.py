@@ -53,7 +53,8 @@ def schedule_tasks(
         tasks = combine_gathers(combine_reductions(tasks))
         for task in tasks:
             task.seconds = 0 if task.loop else seconds_of(task, costs)
-        schedule[loop] = Body(hide_latency(tasks, communicating), pipelined)
+        early = pipelined.early if is_steady_state else frozenset()
+        schedule[loop] = Body(hide_latency(tasks, communicating, early), pipelined)
 
     add_body(None, costs.graph.ops)
     return schedule
