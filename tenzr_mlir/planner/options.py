@@ -10,7 +10,7 @@ from tenzr_mlir.cost.breakdown import Breakdown, Prices, Stages
 from tenzr_mlir.plan.plan import Plan, revised
 from tenzr_mlir.plan.rewrites import REWRITES, AnalysedStep, Baseline, Rewrite, rewrite_class
 from tenzr_mlir.planner.placement import Placement
-from tenzr_mlir.support.errors import TenzrError, located, plural
+from tenzr_mlir.support.errors import TenzrError, located
 from tenzr_mlir.support.grouping import grouped
 
 TIE = 1.01
@@ -142,8 +142,8 @@ class RewriteOptions:
             obstacle = self.obstacles.get("microbatches") or self.obstacles.get(_PIPELINE)
             return TenzrError(
                 obstacle
-                or f"{unsuited.name} needs two microbatches or more, with a whole number of "
-                f"examples in each for all {plural(unsuited.batch_shards, 'replica')}."
+                or f"{unsuited.name} needs two microbatches or more, and each device needs a whole "
+                "number of examples in each."
             )
         baseline = unsuited.baseline(self._step, unsuited.cost)
         tables = [table for table in self._fixed.values() if table.estimate(baseline) is None]

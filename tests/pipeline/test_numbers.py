@@ -3,6 +3,7 @@
 import socket
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -91,6 +92,24 @@ def test_a_conditional_on_the_layer_does_not_hang_beside_an_automatic_axis():
     with pytest.warns(tz.TenzrWarning, match="runs all its branches"):
         plan = staged({"stage": 2, "model": 4}, 4, args=rules, batch="x")
         assert_same_results(forward, plan, {"layers": normal(4, 8, 8)}, normal(4, 8))
+
+
+def test_a_layer_may_have_a_shard_map_of_its_own_along_another_axis():
+    mesh = tz.Mesh([2, 2], ["stage", "data"]).to_jax()
+    rows = jax.P("data")
+
+    @partial(
+        jax.shard_map, mesh=mesh, in_specs=(rows, jax.P()), out_specs=rows, axis_names={"data"}
+    )
+    def layer(x, w):
+        return jnp.tanh(x @ w)
+
+    @jax.grad
+    def step(w, x):
+        return jnp.square(jax.lax.scan(lambda x, w: (layer(x, w), None), x, w)[0]).mean()
+
+    plan = staged({"stage": 2, "data": 2}, 4, args={"w": ["stage"]}, batch="x")
+    assert_same_results(step, plan, normal(4, WIDTH, WIDTH), normal(16, WIDTH))
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tenzr_mlir.ir.bindings import ir, stablehlo
-from tenzr_mlir.ir.op_kinds import COMPOSITE
+from tenzr_mlir.ir.op_kinds import COMPOSITE, CONSTRAINT
 from tenzr_mlir.ir.ops import attribute, blocks, entries, terminator
 
 IDEMPOTENT_COMBINERS = frozenset(
@@ -24,6 +24,9 @@ def scalar_combiner(op: ir.Operation) -> str | None:
     if others or not isinstance(returned, ir.OpResult):
         return None
     combiner = returned.owner.operation
+    # JAX constrains the scalar of a `psum` when its `shard_map` leaves some axes automatic.
+    if combiner.name == CONSTRAINT and isinstance(combiner.operands[0], ir.OpResult):
+        combiner = combiner.operands[0].owner.operation
     reads_both_arguments = set(combiner.operands) == set(body.arguments)
     return combiner.name if combiner.name in _COMBINERS and reads_both_arguments else None
 
