@@ -22,37 +22,23 @@ validation:
 
 nav:
   - Overview: index.md
-  - Tutorial: tutorial.md
   - Guides:
       - training.md
       - serving.md
-  - Sharding a model:
       - plans.md
-      - values.md
-      - models.md
-      - structure.md
-      - kernels.md
-      - experts.md
-      - microbatches.md
-      - pipelines.md
-      - memory.md
-      - retargeting.md
-      - checking.md
-      - running.md
-      - jit.md
       - explain.md
-      - time.md
-      - compilers.md
-      - planner.md
-      - testing.md
-      - migrating.md
+      - compiler.md
   - Reference:
+      - planner.md
+      - values.md
+      - memory.md
+      - microbatches.md
+      - experts.md
+      - models.md
+      - hardware.md
       - commands.md
       - api.md
-      - sharding.md
-      - tenzr-opt.md
       - passes.md
       - limits.md
-      - xla-faults.md
       - figures.md
       - architecture.md

@@ -10,9 +10,7 @@ from io import StringIO
 from pathlib import Path
 from typing import NamedTuple
 
-import jax
 import pytest
-import transformer
 from support import ROOT, python
 
 import tenzr_mlir as tz
@@ -101,9 +99,6 @@ def after_the_readme(tmp_path_factory):
     folder = tmp_path_factory.mktemp("readme")
     (folder / "examples").symlink_to(ROOT / "examples")
     (folder / "testdata").symlink_to(ROOT / "testdata")
-    # The README's plan stands above the command that exports its model.
-    exported = jax.export.export(jax.jit(transformer.make_step()))(*transformer.example_inputs())
-    (folder / "step.jaxexport").write_bytes(exported.serialize())
     follow(README, folder)
     return folder
 
@@ -126,9 +121,9 @@ def test_adding_a_pass(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_readmes_loader_needs_only_jax(after_the_readme):
+def test_the_loader_needs_only_jax(after_the_readme):
     without_us = "import sys; sys.modules['tenzr_mlir'] = None\n"
-    loader = [each.text for each in blocks(README) if each.language == "python"][-1]
+    loader = blocks(ROOT / "docs" / "serving.md")[-1].text
     check = """
 source = jax.export.deserialize(bytearray(Path("step.jaxexport").read_bytes()))
 for ours, theirs in zip(*map(jax.tree.leaves, (results, source.call(*args))), strict=True):
@@ -148,12 +143,14 @@ def test_an_excerpt_must_be_there_whole_and_in_order():
             assert_shows("a  1\nb 2\nc 3", excerpt)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         target = page.parent / file if file else page
-        headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
-        assert not anchor or anchor in [each.lower().replace(" ", "-") for each in headings]
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
 
 
 def test_every_public_name_loads_and_is_in_the_manual():

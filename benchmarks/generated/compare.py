@@ -14,7 +14,7 @@ PLANS = {
     "arguments": lambda case: tz.Plan(case.plan.mesh, case.plan.args),
     "planner": lambda case: tz.autoshard(case.exported, case.plan.mesh, hardware=SLOW_HARDWARE),
 }
-# Faults that no guard prevents, by the messages of their errors. docs/xla-faults.md has each.
+# Faults that no guard prevents, by the messages of their errors. docs/limits.md has each.
 UNGUARDED = {
     "XLA would abort on this program": "coprime axes",
     "is incompatible with mesh_shape": "uneven open result",

@@ -1,4 +1,4 @@
-"""The physical figures of each preset. docs/time.md has their sources and their errors.
+"""The physical figures of each preset. docs/hardware.md has their sources.
 
 Rates are one way and for one device. An `Efficiency` is fitted to published step times, for a whole
 generation of chip. All else is a maker's figure or a published measurement of that one quantity.

@@ -337,7 +337,7 @@ def test_guards_leave_no_trace_in_plans_or_names(fault, function, inputs, plan):
 
 def test_every_fault_has_a_case_and_a_row_in_the_manual():
     assert {fault.name for fault in FAULTS} == {case[0] for case in CASES}
-    rows = (ROOT / "docs" / "xla-faults.md").read_text().splitlines()
+    rows = (ROOT / "docs" / "limits.md").read_text().splitlines()
     for fault in FAULTS:
         (row,) = (each for each in rows if each.startswith(f"| `{fault.name}`"))
         assert row.endswith(f"| {fault.symptom} | {', '.join(fault.seen_on)} |")
