@@ -254,3 +254,16 @@ def test_the_planners_plan_for_two_layers_shards_five():
     assert all(len(of_layers) == 1 for of_layers in specs.values())
     assert specs["params/layers/up"] == specs["opt/0/mu/layers/up"] != {tz.P(None, None)}
     assert len(found.dumps().splitlines()) <= 60
+
+
+def test_the_moments_in_a_nested_chain_stay_like_the_weights():
+    params = MODELS["llama"](2)
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
+    state = jax.eval_shape(optimizer.init, params)
+    rules = placed(*sides({"params": params, "opt": state}, (params, state)))
+    assert rules.args["opt/1/0/{mu,nu}/**"].like == "params/**"
+
+
+def test_haikus_layer_stack_has_no_layer_number():
+    rules = placed(*training({"__layer_stack_no_per_layer/mlp": MLP, "head": {"w": UP}}))
+    assert any("__layer_stack_no_per_layer/" in key for key in rules.args)

@@ -18,9 +18,12 @@ from tenzr_mlir.plan.patterns import escape
 # A number, or the end of a module's name, where Haiku leaves out the 0.
 _NUMBER = re.compile(r"_?(?<![0-9])[0-9]{1,9}(?![0-9])|(?<=[A-Za-z])(?=/[^0-9]|$)")
 _ENDS_IN_LAYER_NAME = re.compile(r"(?:layers?|blocks?|(?<![^/.])h)[/.-]?$", re.IGNORECASE)
-_ENDS_IN_SINGULAR = re.compile(r"(?:layer|block)$", re.IGNORECASE)
+# Haiku's `__layer_stack_no_per_layer` holds all the layers, and is not the first of them.
+_ENDS_IN_SINGULAR = re.compile(r"(?<!per_)(?:layer|block)$", re.IGNORECASE)
 # The items of these are positions in a tuple, such as the transforms in a chain of Optax's.
 _TUPLE = re.compile(r"(?:^result|^args|opt[^/]*|\b(?:inner_|train_)?state)/$")
+# In `chain(clip, adamw)`, the second is a chain again, and only its first transform has state.
+_NESTED_CHAIN = re.compile(r"opt[^/]*/(?:[0-9]+/)+$")
 # Layers that alternate, such as dense ones and mixtures of experts, still share their attention and
 # norms. An embedding and a head that both have a `weight` share far less of the model.
 _SHARED_PATHS = 1 / 4
@@ -97,8 +100,8 @@ class LayerNumbers:
         is_pair = found == {("0", ""), ("1", "")}  # such as a weight and its bias
         if is_pair or _TUPLE.search(before):
             return False
-        if self._children[before] == {"0"}:  # a list of one layer
-            return True
+        if self._children[before] == {"0"}:  # a list of one layer, or else of one transform
+            return not _NESTED_CHAIN.search(before)
         starts_at_zero = any(not number.strip("_0") for number in numbers)
         return starts_at_zero and _share_of_repeats(found) >= _SHARED_PATHS
 
