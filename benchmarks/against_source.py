@@ -1,6 +1,9 @@
 """What XLA compiles from a sharded export, beside the same shardings written in the source.
 
 PYTHONPATH=examples python benchmarks/against_source.py
+
+Argument and temporary bytes are XLA's memory analysis for one of eight CPU devices. Collective
+bytes are the result sizes in the compiled HLO, each counted once, even in a loop.
 """
 
 import math

@@ -3,6 +3,10 @@
 PYTHONPATH=examples python benchmarks/speed.py [SECTION ...]
 
 It prints Markdown. The sections are floor, profile, scaling, memory, startup and running.
+
+The floor is jaxlib deserializing, verifying and serializing the same module. Each time is the least
+of several turns, with the caches emptied first. CPU devices share the cores, so the times of
+running follow the total work, and say nothing of an accelerator's.
 """
 
 import contextlib

@@ -1,6 +1,9 @@
 """The planner's remat against policies in the source, both replayed for H100s by `gpu.replay`.
 
 PYTHONPATH=benchmarks python -m gpu.remat [--recipes] [--cache FILE] [WORD ...]
+
+A named policy is one that `checkpoint_name` allows. An improved one may also save cuDNN's results
+and chunk the head, by code in the model. The plans are from an export with no remat.
 """
 
 import argparse

@@ -1,4 +1,14 @@
-"""Compare the planner with published recipes. Times are modelled from XLA's HLO, not measured."""
+"""Compare the planner with published recipes. Times are modelled from XLA's HLO, not measured.
+
+PYTHONPATH=benchmarks python -m planner [--recipes] [WORD ...]
+
+The score is flops over a fixed rate, plus each collective's wire bytes over its bandwidth, plus
+latency. Each case is held to the fastest recipe that fits. "No credit" is the ratio of their times
+where no all-reduce counts as a reduce-scatter. All cases take about an hour.
+
+The `sdy` cases are modules of Tenstorrent's tt-mlir (https://github.com/tenstorrent/tt-mlir), with
+their authors' shardings, which were made for other hardware. They need TENZR_PUBLIC_FILES.
+"""
 
 import argparse
 import statistics

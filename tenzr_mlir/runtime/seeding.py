@@ -1,4 +1,12 @@
-"""Generates reproducible inputs that give finite results, reach every shard and show gradients."""
+"""Generates reproducible inputs that give finite results, reach every shard and show gradients.
+
+Each argument gets values that suit the ops that use it (`model.domains`):
+
+    ids, labels, lengths, positions   spread over all that they index or are compared with
+    group sizes; segment ids          they add up to the rows; a few runs
+    weights and data                  normal, scaled by the fan-in; positive before a root or a log
+    state that the step updates       partly zero, so that the gradient shows at any learning rate
+"""
 
 import math
 from collections.abc import Iterator, Sequence
