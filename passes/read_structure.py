@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from tenzr_mlir.graph.importer import import_graph
-from tenzr_mlir.graph.op_ids import with_id_of_call
 from tenzr_mlir.graph.prepare import PreparedModule, inline_module
 from tenzr_mlir.graph.specialize import Specialization
 from tenzr_mlir.ir.bindings import ir
@@ -61,7 +60,7 @@ def _without_sorts_by_expert(prepared: PreparedModule) -> PreparedModule:
     if not may_have_experts(OpIndex(prepared.module.operation)):
         return prepared
     copy = clone_module(prepared.module.operation)
-    unsort_experts(copy.operation, with_id_of_call)
+    unsort_experts(copy.operation, prepared.sites)
     return prepared._replace(module=copy)
 
 

@@ -67,6 +67,7 @@ def scatter_add(x, w, gates, chosen):
     experts, tokens, gates = jax.lax.sort((chosen.ravel(), tokens, gates.ravel()), num_keys=1)
     sizes = jnp.zeros(len(w["up"]), "int32").at[experts].add(1)
     rows = _mlp(jnp.take(x, tokens, axis=0), w, sizes) * gates[:, None]
+    rows = jnp.where(jnp.arange(len(rows))[:, None] < sizes.sum(), rows, 0)
     return jnp.zeros_like(x).at[tokens].add(rows)
 
 
@@ -101,7 +102,10 @@ class Mixture:
     """Over what the load-balancing loss counts: each "sequence", or the "batch"."""
     dtype: str = "float32"
     layers: int = LAYERS
+    unroll: int = 1
     length: int = LENGTH
+    scale: float = 4
+    """That of the input. Each layer squares it, so more layers need a smaller one."""
 
     def layer(self, x, w):
         w = jax.tree.map(lambda weight: weight.astype(self.dtype), w)
@@ -122,7 +126,7 @@ class Mixture:
         layer = jax.checkpoint(self.layer) if self.remat else self.layer
         x, imbalance = x.astype(self.dtype), 0
         if self.scanned:
-            x, each = jax.lax.scan(layer, x, params)
+            x, each = jax.lax.scan(layer, x, params, unroll=self.unroll)
             imbalance = each.sum()
         for number, w in enumerate(() if self.scanned else params):
             with jax.named_scope(f"layer_{number}"):
@@ -149,7 +153,7 @@ class Mixture:
             for layer in range(self.layers)
         ]
         params = jax.tree.map(lambda *each: np.stack(each), *layers) if self.scanned else layers
-        return params, 4 * normal(BATCH, self.length, WIDTH)
+        return params, self.scale * normal(BATCH, self.length, WIDTH)
 
     def routings(self):
         """Balanced, with two experts that get nothing, and with one that every token chooses."""

@@ -16,13 +16,17 @@ The second half runs after all other rewrites. It has each device group its own 
 | Module | What it does |
 |---|---|
 | `rewrite` | Runs the halves, records them in the module, and has the pass |
+| `detection` | Tells cheaply whether a module may have a ragged dot |
 | `ragged_dots` | Gives all the forms in which JAX exports a ragged dot one form |
 | `proof` | Proves that the results do not depend on the order of the sorted rows |
 | `indices`, `counts` | Tell the proof what an index holds, and what the group sizes count |
+| `lookups`, `equal_values` | Tell it what an op does to rows, and which values are equal |
 | `unsort` | Takes the sort out |
 | `layout` | Decides which axes split the rows, the experts and the features |
 | `lowering` | Replaces the expert dots by manual computations |
+| `devices` | Builds a manual computation and its collectives |
 | `blocks` | Builds what one device does in those: routing, and the grouped matmul |
 | `exchange` | Moves tokens between devices where they are smallest, and not k times each |
+| `rowwise` | Copies an op for another number of rows, for the exchange |
 | `tensors` | Builds single ops |
 """

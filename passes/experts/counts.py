@@ -24,7 +24,6 @@ from tenzr_mlir.ir.bindings import ir
 from tenzr_mlir.ir.ops import attribute_value, body_of, children, terminator
 from tenzr_mlir.passes.experts.indices import Indices, is_integer, maker_of, widens
 
-_COMPARE = "stablehlo.compare"
 _EXACT_UP_TO = {"f64": 2**53, "f32": 2**24, "f16": 2**11, "bf16": 2**8}
 
 
@@ -156,6 +155,18 @@ class Counts:
         starts = starts and self.elements_of(starts, in_order=True)
         return starts and sizes_before_starts(starts)
 
+    def sizes_before_mask(self, compare: Op) -> Value | None:
+        """Matches `arange(rows) < sum(sizes)`, which holds for the rows that are in a group."""
+        numbers, bound = compare.operands
+        while spread := self._maker(bound, kinds.BROADCAST):
+            bound = spread.operands[0]
+        total = self._maker(self.elements_of(bound), kinds.REDUCE)
+        if total is None or not numbers.shape or len(total.operands[0].shape) != 1:
+            return None
+        is_less = comparison_direction(compare.node.op) == "LT"
+        is_match = is_less and self._is_sum(total) and self._numbers_along(numbers, 0)
+        return total.operands[0] if is_match else None
+
     def elements_of(self, value: Value, in_order: bool = False) -> Value:
         """Goes back to the earliest value that has the same integers, in any shape."""
         views = (kinds.RESHAPE, kinds.BROADCAST, kinds.CONVERT, kinds.TRANSPOSE)
@@ -185,7 +196,7 @@ class Counts:
     def _before_wrapping(self, keys: Value) -> Value:
         """Looks through `where(keys < 0, keys + size, keys)`."""
         select = self._maker(self.elements_of(keys, in_order=True), kinds.SELECT)
-        test = select and self._maker(select.operands[0], _COMPARE)
+        test = select and self._maker(select.operands[0], kinds.COMPARE)
         if select is None or test is None or comparison_direction(test.node.op) != "LT":
             return keys
         is_tested = self._source_of(test.operands[0]) is self._source_of(select.operands[2])
@@ -198,8 +209,7 @@ class Counts:
         while op := self._maker(sums, kinds.REDUCE, kinds.CONVERT, kinds.RESHAPE):
             before = op.operands[0]
             if op.kind == kinds.REDUCE:
-                is_sum = scalar_combiner(op.node.op) == kinds.ADD
-                if not is_sum or not is_zero(self._source_of(op.operands[1])):
+                if not self._is_sum(op):
                     return None
                 summed = integers(op.node.op, "dimensions")
                 dim = [n for n in range(len(before.shape)) if n not in summed][dim]
@@ -209,7 +219,7 @@ class Counts:
                 dim = len(before.shape) - 1
             sums = before
             most_keys = min(most_keys, _largest_count(sums) * math.prod(sums.shape) // experts)
-        test = self._maker(sums, _COMPARE)
+        test = self._maker(sums, kinds.COMPARE)
         if test is None or comparison_direction(test.node.op) != "EQ":
             return None
         count = math.prod(sums.shape) // experts
@@ -219,6 +229,10 @@ class Counts:
                 if spread and math.prod(spread.operands[0].shape) == count <= most_keys:
                     return spread.operands[0]
         return None
+
+    def _is_sum(self, reduce: Op) -> bool:
+        adds = scalar_combiner(reduce.node.op) == kinds.ADD
+        return adds and is_zero(self._source_of(reduce.operands[1]))
 
     def _numbers_along(self, value: Value, dim: int) -> bool:
         known = self._indices.contents(value)

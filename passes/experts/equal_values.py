@@ -3,12 +3,10 @@
 from collections.abc import Sequence
 
 from tenzr_mlir.graph.graph import Op, OpGraph, Region, Value, enclosing_regions
-from tenzr_mlir.graph.op_table import IDENTITIES
-from tenzr_mlir.ir.op_kinds import COMPOSITE, MANUAL, RESHAPE
+from tenzr_mlir.graph.op_table import moved_operands
+from tenzr_mlir.ir.op_kinds import COMPOSITE, MANUAL
 from tenzr_mlir.structure.residuals.numbering import Numbering
 from tenzr_mlir.structure.residuals.scans import Scan, find_blocks, find_scans, pair_scans
-
-_PASSES_A_STACK_ON = IDENTITIES - {MANUAL} | {RESHAPE}
 
 
 class EqualValues:
@@ -54,19 +52,25 @@ class EqualValues:
         """Returns the earliest value that is equal to this one."""
         return self._first.get(value, value)
 
-    def is_only_unstacked(self, write: Op) -> bool:
-        """Returns whether all that reads the stack takes out a row as it was written."""
-        pending = [write.results[0]]
+    def is_only_unstacked(self, stacking: Op) -> bool:
+        """Returns whether all that reads what the op stacks takes out one entry as it was put in.
+
+        The op writes a scan's stack, or concatenates the entries of unrolled iterations.
+        """
+        pending = [stacking.results[0]]
         seen = set(pending)
         while pending:
-            for op, _ in pending.pop().uses:
-                if op is write or (op.results and op.results[0] in self.unstacked):
-                    continue
-                if op.kind not in _PASSES_A_STACK_ON or op.results[0] in self._results:
+            for op, position in pending.pop().uses:
+                if position not in moved_operands(op) or op.kind == MANUAL:
                     return False
-                if op.results[0] not in seen:
-                    seen.add(op.results[0])
-                    pending.append(op.results[0])
+                (result,) = op.results
+                if result in self._results:
+                    return False
+                is_a_stack = any(self.first(result) is self.first(stack) for stack in seen)
+                is_entry = result in self.unstacked and not is_a_stack
+                if not is_entry and result not in seen:
+                    seen.add(result)
+                    pending.append(result)
         return True
 
     def nearest(self, earlier: Sequence[Op], user: Op) -> Op | None:

@@ -67,7 +67,7 @@ class Proof:
         sorts: The sorts that go, by their keys.
         copies: The results that are now one of their op's operands, with its position.
         repetitions: The gathers that now repeat their rows, and the scatters that sum those.
-        routes: The ragged dots, and the ops that find the number of each row's group.
+        routes: The ragged dots, and the ops that find each row's group or whether it has one.
         failures: For the keys of each sort that must stay, why.
         reasons: For each ragged dot without a route, why.
     """
@@ -134,22 +134,27 @@ class Proof:
         }.get(op.kind)
         if (visit and visit(op, labels)) or self._visit_rowwise(op, labels):
             return None
+        if op.kind == kinds.CONCATENATE and self._equal.is_only_unstacked(op):
+            return None
         return "is not known to treat each of the sorted rows on its own, wherever it stands"
 
     def _visit_unlabelled(self, op: Op) -> None:
-        if (
-            op.kind == kinds.SORT
-            and (keys := self._equal.first(op.operands[0])) in self._candidates
-        ):
-            if self._is_ascending(op):
+        """Finds where a sorted order begins: at a sort, or at rows that follow the group sizes."""
+        if op.kind == kinds.SORT:
+            keys = self._equal.first(op.operands[0])
+            if keys in self._candidates and self._is_ascending(op):
                 self.sorts.setdefault(keys, []).append(op)
                 for position in range(len(op.results)):
                     self._copy(op, position, position, Label(keys, 1))
+            return
+        sizes = None
+        if op.kind == kinds.COMPARE:
+            sizes = self._counts.sizes_before_mask(op)
         elif op.kind == kinds.REDUCE_WINDOW or (op.node.kind == "func.return" and op.region):
             sizes = self._counts.sizes_before_group_numbers(op.results[0])
-            if sizes and isinstance(route := self._route(op, sizes, op.results[0]), Route):
-                self.routes[op] = route
-                self._set(op.results[0], Label(self._keys_of(route), 1))
+        if sizes and isinstance(route := self._route(op, sizes, op.results[0]), Route):
+            self.routes[op], (rows,) = route, op.results
+            self._set(rows, Label(self._keys_of(route), math.prod(rows.shape[1:])))
 
     def _visit_merge(self, edge: Op) -> str | None:
         """The edge leads into a loop's carry, or out of a branch."""
@@ -337,7 +342,7 @@ class Proof:
 
 
 def _compares(test: SsaValue, direction: str, pair: Sequence[SsaValue]) -> bool:
-    op = defining_op(test, "stablehlo.compare")
+    op = defining_op(test, kinds.COMPARE)
     return op is not None and comparison_direction(op) == direction and list(op.operands) == pair
 
 

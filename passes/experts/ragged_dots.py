@@ -137,7 +137,7 @@ def _unmasked(masked: Value) -> tuple[Value, Value] | None:
 
 def _bound(comparison: Value, direction: str, position: int) -> Value | None:
     """Returns the vector, at this position, with which the rows' numbers are compared."""
-    op = maker_of(comparison, "stablehlo.compare")
+    op = maker_of(comparison, kinds.COMPARE)
     if op is None or comparison_direction(op.node.op) != direction:
         return None
     iota = maker_of(op.operands[1 - position], kinds.IOTA)

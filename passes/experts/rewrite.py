@@ -1,12 +1,12 @@
 """The two halves of the rewrite, as `shard` and the planner run them, and the pass."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tenzr_mlir.factors.axes import all_axes, prime_axes
 from tenzr_mlir.graph.editing import EditableStep, lower_chlo
 from tenzr_mlir.graph.graph import Op, Value, before_copies
-from tenzr_mlir.graph.inliner import Locate, with_scope_of_call
+from tenzr_mlir.graph.op_ids import OpPath, path_of, with_id_of_call
 from tenzr_mlir.graph.ops.attributes import stated_attributes
 from tenzr_mlir.graph.ops.grouped_dots import DotForm
 from tenzr_mlir.ir import op_kinds as kinds
@@ -18,6 +18,7 @@ from tenzr_mlir.ir.propagation import run_pipeline
 from tenzr_mlir.ir.serialization import verify
 from tenzr_mlir.ir.signatures import signature_types
 from tenzr_mlir.ir.values import element_type, shape_of
+from tenzr_mlir.model.call_graph import Site
 from tenzr_mlir.model.expert_records import EXPERTS, GLOBAL_ROUTING
 from tenzr_mlir.model.shardings import Meshes, manual_axes_at
 from tenzr_mlir.passes.base import Pass
@@ -50,22 +51,32 @@ _TOP_K = "chlo.top_k"
 _EXPANDING = {"cuda", "rocm"}
 
 
-def unsort_experts(module: ir.Operation, locate: Locate = with_scope_of_call) -> list[str]:
+def unsort_experts(module: ir.Operation, sites: Mapping[OpPath, Site] | None = None) -> list[str]:
     """Takes out each sort by expert that has a proof, and says why the others stay.
 
-    The module must have static shapes. It is left with custom calls that XLA does not know.
+    The module must have static shapes. It is left with custom calls that XLA does not know. If its
+    locations are ids, `sites` has the ops that those stand for, and new ops get ids too.
     """
+
+    def read_step() -> EditableStep:
+        if sites is None:
+            return EditableStep(module)
+        step = EditableStep(module, locate=with_id_of_call)
+        for op in step.graph.ops:
+            op.site = sites.get(path_of(op.node.op.location), op.site)
+        return step
+
     op_index = OpIndex(module)
     has_dense_form = may_have_dense_form(op_index)
     for op, form in list(ragged_dots.native_ragged_dots(op_index)):
         ragged_dots.raise_native(op, form)
     with module.context:
         if has_dense_form:
-            ragged_dots.raise_dense(EditableStep(module, locate=locate))
+            ragged_dots.raise_dense(read_step())
             _erase_dead_code(module)
         if not _calls(module, kinds.RAGGED_DOT):
             return []
-        step = EditableStep(module, locate=locate)
+        step = read_step()
         equal = EqualValues(step.graph)
         proof = prove(step.graph, equal)
         by_reason = grouped(proof.reasons, proof.reasons.__getitem__)

@@ -7,7 +7,7 @@ from tenzr_mlir.graph.editing import EditableStep
 from tenzr_mlir.graph.graph import Op, Region, enclosing_regions
 from tenzr_mlir.graph.ops.grouped_dots import DotForm
 from tenzr_mlir.ir.bindings import SsaValue, ir
-from tenzr_mlir.ir.op_kinds import EXPERT_DOT, GATHER, RAGGED_DOT
+from tenzr_mlir.ir.op_kinds import COMPARE, EXPERT_DOT, GATHER, RAGGED_DOT
 from tenzr_mlir.ir.ops import terminator
 from tenzr_mlir.ir.values import element_type, shape_of
 from tenzr_mlir.passes.experts import tensors as t
@@ -40,9 +40,15 @@ def unsort(step: EditableStep, equal: EqualValues, proof: Proof) -> None:
             old, keys = step.ssa_of(op.results[0], op.region), experts.of(route, op)
             maker = ir.OpResult(old).owner
             with maker.location, ir.InsertionPoint(maker):
-                # `jnp.repeat` gives the last group the rows that belong to none.
-                numbers = t.apply("add", t.apply("minimum", keys, route.experts - 1), 1)
-                old.replace_all_uses_with(t.cast(numbers, element_type(old)))
+                old.replace_all_uses_with(_from_experts(op, old, keys, route.experts))
+
+
+def _from_experts(op: Op, old: SsaValue, experts: SsaValue, count: int) -> SsaValue:
+    """Returns whether each row is in a group, or else the number of its group from 1."""
+    if op.kind == COMPARE:
+        return t.spread(t.holds(experts, "LT", count), shape_of(old), 0)
+    # `jnp.repeat` gives the last group the rows that belong to none.
+    return t.cast(t.apply("add", t.apply("minimum", experts, count - 1), 1), element_type(old))
 
 
 def _repeated(gather: Op, repetition: Repetition) -> SsaValue:

@@ -21,6 +21,7 @@ SHARDING_GROUP = "sdy.sharding_group"
 
 ADD = "stablehlo.add"
 BROADCAST = "stablehlo.broadcast_in_dim"
+COMPARE = "stablehlo.compare"
 COMPOSITE = "stablehlo.composite"
 CONCATENATE = "stablehlo.concatenate"
 CONSTANT = "stablehlo.constant"

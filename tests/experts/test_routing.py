@@ -47,6 +47,16 @@ def test_an_export_for_several_platforms():
     assert_same_results(program, model)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("layers", [2, 4])
+def test_a_scan_that_unrolls(layers):
+    model = Mixture(layers=layers, unroll=2, scale=2)
+    source = model.export("cuda")
+    program = tz.shard(source, tz.Plan({"x": 8}, {"x": ["x"]}, activations={"batch": "x"}))
+    assert sorted_lengths(program) == {ROWS // 8}
+    assert_same_results(program, model)
+
+
 X, W = normal(32, 4), normal(4, 4, 6)
 EXPERTS = np.random.default_rng(0).integers(4, size=32, dtype="int32")
 
@@ -61,7 +71,11 @@ def test_experts_that_do_not_exist_are_treated_as_in_the_source():
     """Padding is often sent past the last expert. `bincount` gives negative ones to the first."""
 
     def step(x, w, experts):
-        return jax.value_and_grad(lambda w: layer(x, w, experts, jnp.cos).sum())(w)
+        def between(rows):
+            is_routed = jnp.arange(32)[:, None] < jnp.bincount(experts, length=4).sum()
+            return jnp.cos(rows) + is_routed
+
+        return jax.value_and_grad(lambda w: layer(x, w, experts, between).sum())(w)
 
     program = tz.shard(export_for(["cuda"], step, X, W, EXPERTS), DATA_PARALLEL)
     for experts in (EXPERTS * 2, EXPERTS - 2, EXPERTS + 4):
