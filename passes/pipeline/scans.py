@@ -102,6 +102,7 @@ def _no_layers(scans: list[Scan], at_top: list[Scan]) -> TenzrError:
     if scan is None or not _flops(scan.statement.ops):
         problem = "its layers are unrolled, so each weight is an argument that all stages share"
         return TenzrError(f"{FAILURE}: {problem}.\n  {_HOW_TO_SCAN}")
+    advice = ""
     if scan not in at_top:
         problem = "is inside a conditional or a shard_map, and stages need it at the top level"
     elif scan.loop.trip_count is None:
@@ -110,5 +111,5 @@ def _no_layers(scans: list[Scan], at_top: list[Scan]) -> TenzrError:
         problem = "is around the layers. If it accumulates gradients, leave that to [microbatches]"
     else:
         problem = "does not scan over a stack of weights from its first row to its last"
-    where = describe(scan.statement.ops[0])
-    return TenzrError(f"{FAILURE}: {where} {problem}.\n  {_HOW_TO_SCAN}")
+        advice = f"\n  {_HOW_TO_SCAN}"
+    return TenzrError(f"{FAILURE}: {describe(scan.statement.ops[0])} {problem}.{advice}")
