@@ -1,8 +1,5 @@
 """A step in stages gives the results of the step as it was written."""
 
-import socket
-import subprocess
-import sys
 from functools import partial
 from pathlib import Path
 
@@ -13,6 +10,7 @@ import pytest
 from generated.training import stages as generated
 from staged_models import WIDTH, Decoder, staged, train
 from support import assert_close, assert_layout, normal, slow
+from two_processes import run_on_two_processes
 
 import tenzr_mlir as tz
 
@@ -133,18 +131,8 @@ def test_a_generated_step(seed):
 
 @pytest.mark.slow
 def test_two_processes_train_with_the_stages_between_them():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    command = [sys.executable, Path(__file__).with_name("one_of_two_stages.py"), address]
-    children = [subprocess.Popen([*command, n], stdout=subprocess.PIPE, text=True) for n in "01"]
-    try:
-        printed = [child.communicate(timeout=200)[0] for child in children]
-    finally:
-        for child in children:
-            child.kill()
+    printed = run_on_two_processes(Path(__file__).with_name("one_of_two_stages.py"))
     expected = train(jax.jit(Decoder().step), *Decoder().inputs())
     assert expected[-1] < expected[0]
-    for child, text in zip(children, printed, strict=True):
-        assert child.returncode == 0
+    for text in printed:
         np.testing.assert_allclose(np.array(text.split()[-4:], float), expected, rtol=1e-5)

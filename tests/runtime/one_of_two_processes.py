@@ -1,17 +1,9 @@
 """Trains on half of a batch through `tz.jit`, and prints the losses. `test_jit.py` starts two."""
 
-import sys
-from pathlib import Path
-
 import jax
+from two_processes import join
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
-address, index = sys.argv[1], int(sys.argv[2])
-jax.config.update("jax_platforms", "cpu")
-jax.config.update("jax_num_cpu_devices", 4)
-jax.distributed.initialize(
-    address, 2, index, cluster_detection_method="deactivate", coordinator_bind_address=address
-)
+index = join(devices=4)
 
 
 def main():

@@ -1,7 +1,4 @@
 import dataclasses
-import socket
-import subprocess
-import sys
 from functools import partial
 from pathlib import Path
 
@@ -14,6 +11,7 @@ import orbax.checkpoint as ocp
 import pytest
 from jax.sharding import AxisType
 from support import HIDDEN, MEGATRON, assert_close, assert_layout, mlp, mlp_inputs, normal, plan
+from two_processes import run_on_two_processes
 
 import tenzr_mlir as tz
 
@@ -270,17 +268,7 @@ def test_refusals():
 
 @pytest.mark.slow
 def test_two_processes_each_feed_their_share_of_the_batch():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    command = [sys.executable, Path(__file__).with_name("one_of_two_processes.py"), address]
-    children = [subprocess.Popen([*command, n], stdout=subprocess.PIPE, text=True) for n in "01"]
-    try:
-        printed = [child.communicate(timeout=200)[0] for child in children]
-    finally:
-        for child in children:
-            child.kill()
+    printed = run_on_two_processes(Path(__file__).with_name("one_of_two_processes.py"))
     expected = train(jax.jit(step), mlp_inputs()[0], X)[1]
-    for child, text in zip(children, printed, strict=True):
-        assert child.returncode == 0
+    for text in printed:
         np.testing.assert_allclose(np.array(text.split()[-3:], float), expected, rtol=1e-5)
