@@ -3,8 +3,9 @@
 There are three kinds. A *step* maps a chain over a new batch, with the chain's operands as shared
 weights, and returns results for each example, reductions and gradients. Its examples are
 independent, so it should be split. On *replicas*, such a step has an axis that splits only its
-batch, so that the loop goes into a manual computation beside automatic axes. In an *arbitrary* program, the first dimension of some arguments
-is called the batch. That must be refused, or else give the right numbers.
+batch, so that the loop goes into a manual computation beside automatic axes. In an *arbitrary*
+program, the first dimension of some arguments is called the batch. That must be refused, or else
+give the right numbers.
 """
 
 import math
