@@ -1,7 +1,7 @@
 """Dropless mixtures of experts, in the spellings that models use."""
 
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
@@ -170,10 +170,15 @@ def export_for(platforms, function, *arguments):
     return exporter(*arguments)
 
 
-def assert_same_results(program, model):
+@cache
+def inputs_and_results(model):
     source = jax.jit(model.step)
-    for inputs in model.routings():
-        assert_close(program(*inputs), source(*inputs), 1e-4)
+    return [(inputs, source(*inputs)) for inputs in model.routings()]
+
+
+def assert_same_results(program, model):
+    for inputs, expected in inputs_and_results(model):
+        assert_close(program(*inputs), expected, 1e-4)
 
 
 def sorted_lengths(program):

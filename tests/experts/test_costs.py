@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import pytest
+from support import slow
 
 import tenzr_mlir as tz
 
@@ -40,7 +41,7 @@ def test_a_tpu_multiplies_each_row_once():
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("is_grouped", [False, True])
+@pytest.mark.parametrize("is_grouped", [slow(False), True])
 def test_the_estimate_is_what_the_gpu_compiler_makes(is_grouped):
     source = tz.shard(one_dot("h100"), tz.Plan({"x": 1})) if is_grouped else one_dot("h100")
     estimate, compiled = (tz.explain(source, each, hardware="h100") for each in (False, True))

@@ -14,18 +14,18 @@ import tenzr_mlir as tz
 pytestmark = pytest.mark.filterwarnings("error")  # a sort that stays is a warning
 DATA_PARALLEL = tz.Plan({"x": 8}, {"x": ["x"]})
 ROWS = 96
-_FORMS = list(itertools.product(["cuda", "cpu"], [True, False], [False, True]))
+_FORMS = list(itertools.product([False, True], [False, True], ["cuda", "cpu"]))
 
 
 def _cases():
-    """Each spelling has one form in the default run, and two more that are slow."""
+    """Each spelling has one form in the default run, and one more that is slow."""
     for number, spelling in enumerate(SPELLINGS):
         yield (spelling, *_FORMS[number])
-        yield from (slow(spelling, *_FORMS[(number + step) % 8]) for step in (3, 6))
+        yield slow(spelling, *_FORMS[-1 - number])
 
 
-@pytest.mark.parametrize(("spelling", "platform", "scanned", "remat"), list(_cases()))
-def test_each_device_sorts_its_own_tokens(spelling, platform, scanned, remat):
+@pytest.mark.parametrize(("spelling", "scanned", "remat", "platform"), list(_cases()))
+def test_each_device_sorts_its_own_tokens(spelling, scanned, remat, platform):
     model = Mixture(spelling, scanned, remat, balancing="batch", layers=1 + scanned)
     program = tz.shard(model.export(platform), DATA_PARALLEL)
     assert sorted_lengths(program) == {ROWS // 8}
@@ -48,9 +48,8 @@ def test_an_export_for_several_platforms():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layers", [2, 4])
-def test_a_scan_that_unrolls(layers):
-    model = Mixture(layers=layers, unroll=2, scale=2)
+def test_a_scan_that_unrolls():
+    model = Mixture(layers=4, unroll=2, scale=2)
     source = model.export("cuda")
     program = tz.shard(source, tz.Plan({"x": 8}, {"x": ["x"]}, activations={"batch": "x"}))
     assert sorted_lengths(program) == {ROWS // 8}

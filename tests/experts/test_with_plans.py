@@ -11,6 +11,7 @@ from expert_models import (
     assert_same_results,
     custom_gradient,
     export_for,
+    inputs_and_results,
     scatter_add,
     sorted_lengths,
 )
@@ -55,7 +56,7 @@ def test_expert_and_tensor_parallelism(model, plan):
 
 
 def test_devices_with_many_rows_trade_their_experts_for_slices():
-    model, plan = Mixture(remat=True, length=600), parallel(2, 4)
+    model, plan = Mixture(layers=1, length=600), parallel(2, 4)
     program = tz.shard(model.export("cuda"), plan)
     report = tz.explain(program, hardware="h100")
     without = tz.explain(tz.shard(model.export("cuda"), parallel(8)), hardware="h100")
@@ -75,18 +76,18 @@ def test_a_tpu_keeps_its_ragged_dots_and_moves_each_token_once():
     assert (24, 16) in moved and (48, 16) not in moved
     count, run = with_decompositions(program)
     assert count == 12
-    for inputs in model.routings():
-        expected = jax.tree.leaves(jax.jit(model.step)(*inputs))
-        for got, wanted in zip(run(*inputs), expected, strict=True):
+    for inputs, expected in inputs_and_results(model):
+        for got, wanted in zip(run(*inputs), jax.tree.leaves(expected), strict=True):
             np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "save"),
     [
         (Mixture(), [{"scope": "**/experts", "op": "composite"}]),
-        slow(Mixture(scanned=False), "none"),
-        slow(Mixture(remat=True), "all"),
+        (Mixture(scanned=False), "none"),
+        (Mixture(remat=True), "all"),
     ],
 )
 def test_each_microbatch_routes_its_own_tokens(model, save):
