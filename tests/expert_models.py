@@ -87,6 +87,18 @@ def choices_first(x, w, gates, chosen):
     return (rows[inverse.reshape(-1, len(x))] * gates.T[..., None]).sum(0)
 
 
+def padded(x, w, gates, chosen):
+    """As in MaxText, each ragged dot gets whole tiles of rows."""
+    order, sizes = jnp.argsort(chosen.ravel()), jnp.bincount(chosen.ravel(), length=len(w["up"]))
+
+    def dot(rows, matrices):
+        tiles = jnp.pad(rows, [(0, -len(rows) % 512), (0, 0)]).astype("float32")
+        return jax.lax.ragged_dot(tiles, matrices.astype("float32"), sizes)[: len(rows)]
+
+    rows = dot(jnp.tanh(dot(x[order // gates.shape[1]], w["up"])), w["down"]).astype(x.dtype)
+    return _weighted(rows[jnp.argsort(order)], gates)
+
+
 SPELLINGS = (divided_index, custom_gradient, one_hots, scatter_add, scatter_set, choices_first)
 
 

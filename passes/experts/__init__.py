@@ -18,6 +18,7 @@ The second half runs after all other rewrites. It has each device group its own 
 | `rewrite` | Runs the halves, records them in the module, and has the pass |
 | `detection` | Tells cheaply whether a module may have a ragged dot |
 | `ragged_dots` | Gives all the forms in which JAX exports a ragged dot one form |
+| `padding` | Takes out rows that pad a ragged dot to whole tiles |
 | `proof` | Proves that the results do not depend on the order of the sorted rows |
 | `indices`, `counts` | Tell the proof what an index holds, and what the group sizes count |
 | `lookups`, `equal_values` | Tell it what an op does to rows, and which values are equal |

@@ -61,7 +61,7 @@ class EqualValues:
         seen = set(pending)
         while pending:
             for op, position in pending.pop().uses:
-                if position not in moved_operands(op) or op.kind == MANUAL:
+                if position not in moved_operands(op) or op.kind == MANUAL or len(op.results) != 1:
                     return False
                 (result,) = op.results
                 if result in self._results:

@@ -62,9 +62,13 @@ def raise_dense(step: EditableStep) -> None:
 
 
 def grouped_dot(
-    target: str, like: ir.Operation, form: DotForm, operands: Sequence[SsaValue]
+    target: str,
+    like: ir.Operation,
+    form: DotForm,
+    operands: Sequence[SsaValue],
+    type: ir.Type | None = None,
 ) -> SsaValue:
-    """Inserts a ragged dot or an expert dot before an op that has its type and its location."""
+    """Inserts a ragged dot or an expert dot before an op, whose type is the default."""
     lhs, rhs, last = map(shape_of, operands)
     if target == kinds.RAGGED_DOT:
         rule = ragged_dot_rule(form.ragged_numbers, lhs, rhs, last)
@@ -77,7 +81,8 @@ def grouped_dot(
             CONFIG: form.to_attribute(),
             RULE_ATTRIBUTE: rule_to_attribute(rule, like.context),
         }
-        call = ir.Operation.create(kinds.CUSTOM_CALL, [like.result.type], operands, attributes)
+        types = [like.result.type if type is None else type]
+        call = ir.Operation.create(kinds.CUSTOM_CALL, types, operands, attributes)
     return call.result
 
 

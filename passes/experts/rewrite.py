@@ -36,6 +36,7 @@ from tenzr_mlir.passes.experts.layout import (
     propagated_shardings,
 )
 from tenzr_mlir.passes.experts.lowering import GroupedRows
+from tenzr_mlir.passes.experts.padding import remove_padding
 from tenzr_mlir.passes.experts.proof import prove
 from tenzr_mlir.passes.experts.unsort import unsort
 from tenzr_mlir.passes.microbatching.refusals import describe
@@ -78,6 +79,10 @@ def unsort_experts(module: ir.Operation, sites: Mapping[OpPath, Site] | None = N
             return []
         step = read_step()
         equal = EqualValues(step.graph)
+        if remove_padding(step, equal):
+            _erase_dead_code(module)
+            step = read_step()
+            equal = EqualValues(step.graph)
         proof = prove(step.graph, equal)
         by_reason = grouped(proof.reasons, proof.reasons.__getitem__)
         reasons = [

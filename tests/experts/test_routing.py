@@ -6,7 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from expert_models import SPELLINGS, Mixture, assert_same_results, export_for, sorted_lengths
+from expert_models import (
+    SPELLINGS,
+    Mixture,
+    assert_same_results,
+    export_for,
+    padded,
+    sorted_lengths,
+)
 from support import assert_close, normal, slow
 
 import tenzr_mlir as tz
@@ -52,6 +59,16 @@ def test_a_scan_that_unrolls():
     model = Mixture(layers=4, unroll=2, scale=2)
     source = model.export("cuda")
     program = tz.shard(source, tz.Plan({"x": 8}, {"x": ["x"]}, activations={"batch": "x"}))
+    assert sorted_lengths(program) == {ROWS // 8}
+    assert_same_results(program, model)
+
+
+@pytest.mark.parametrize(
+    ("model", "platform"),
+    [(Mixture(padded, scanned=False, layers=1), "cpu"), slow(Mixture(padded, remat=True), "cuda")],
+)
+def test_rows_that_are_padded_to_tiles(model, platform):
+    program = tz.shard(model.export(platform), DATA_PARALLEL)
     assert sorted_lengths(program) == {ROWS // 8}
     assert_same_results(program, model)
 
