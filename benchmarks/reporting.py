@@ -1,8 +1,18 @@
-"""What the benchmarks share: Markdown tables, CPU time, and peaks of memory on Linux."""
+"""What the benchmarks share: arguments, Markdown tables, CPU time, and peaks of memory on Linux."""
 
 import os
 import resource
 from pathlib import Path
+
+
+def parse_cases(parser, cases):
+    """Returns the arguments, and the names of the cases that their words choose."""
+    parser.add_argument("words", nargs="*", help="run only the cases whose names have all of these")
+    args = parser.parse_args()
+    names = [name for name in cases if all(word in name for word in args.words)]
+    if not names:
+        parser.error("No case's name has all of these words.")
+    return args, names
 
 
 def row(*cells):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
-from reporting import cpu_seconds, header, row
+from reporting import cpu_seconds, header, parse_cases, row
 
 import tenzr_mlir as tz
 from gpu import recipes, replay, stock
@@ -138,13 +138,9 @@ def compare(name, model, recipe, strategy):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition(".")[0])
-    parser.add_argument("words", nargs="*", help="run only the cases whose names have all of these")
     parser.add_argument("--strategy", metavar="JOB=DEGREE,...", help="pin these degrees")
     parser.add_argument("--cache", type=Path, metavar="FILE", help="keep the recipes' results here")
-    args = parser.parse_args()
-    names = [name for name in CASES if all(word in name for word in args.words)]
-    if not names:
-        parser.error("No case's name has all of these words.")
+    args, names = parse_cases(parser, CASES)
     pins = (pin.split("=") for pin in args.strategy.split(",")) if args.strategy else ()
     strategy = {job: int(degree) for job, degree in pins}
     jax.config.update("jax_platforms", "cpu")

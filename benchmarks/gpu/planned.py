@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import jax
-from reporting import header, row, table
+from reporting import header, parse_cases, row, table
 
 import tenzr_mlir as tz
 from gpu import recipes, replay
@@ -119,14 +119,10 @@ def compare(name, case, best, arguments_only):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("words", nargs="*", help="run only the cases whose names have all of these")
     parser.add_argument("--arguments-only", action="store_true", help="constrain no activations")
     parser.add_argument("--recipes", action="store_true", help="list the recipes, and do not plan")
     parser.add_argument("--cache", type=Path, metavar="FILE", help="keep the recipes' results here")
-    args = parser.parse_args()
-    names = [name for name in CASES if all(word in name for word in args.words)]
-    if not names:
-        parser.error("No case's name has all of these words.")
+    args, names = parse_cases(parser, CASES)
     jax.config.update("jax_platforms", "cpu")
     cache = recipes.Cache(args.cache)
     if args.recipes:
