@@ -108,8 +108,9 @@ def test_a_value_is_saved_after_its_resharding_but_not_after_a_gather(model):
 def test_it_composes_with_microbatches_and_activations(model, save):
     tables = {"microbatches": {"count": 3, "args": "x"}}
     program = model.checked(save, activations={"batch": "data", "features": "model"}, **tables)
-    assert runs(program)["flops"] == runs(model.rewritten(save))["flops"]
-    assert saved(program)[BATCH // 3, WIDTH] == LAYERS
+    replicas = 2  # the loop has the shapes of one replica along "data"
+    assert runs(program)["flops"] * replicas == runs(model.rewritten(save))["flops"]
+    assert saved(program)[BATCH // 3 // replicas, WIDTH] == LAYERS
 
 
 def test_it_rewrites_the_gradient_of_a_jitted_function():
