@@ -22,6 +22,7 @@ from typing import NamedTuple
 
 from tenzr_mlir.cost.overlap.tasks import Task, in_dependency_order
 from tenzr_mlir.graph.graph import Loop
+from tenzr_mlir.spmd.collective import ALL_TO_ALL
 
 
 class Placed(NamedTuple):
@@ -59,8 +60,12 @@ def hide_latency(
         heappush(ready, (-depths[task], -task.rank, task))
 
     def next_collective() -> Task:
-        """XLA's schedules put an early gather behind a collective that holds up all other work."""
-        blocking = [ready for ready in collectives if ready[-1] not in early] if early else []
+        """XLA's schedules put an early gather behind a collective that holds up all other work.
+
+        Around the all-to-alls of context parallelism they do so too seldom to count on.
+        """
+        own = (ready for ready in collectives if ready[-1] not in early) if early else ()
+        blocking = [ready for ready in own if not _has_all_to_all(ready[-1])]
         if not blocking or any(ready[-1] not in early for ready in kernels):
             return heappop(collectives)[-1]
         collectives.remove(first := min(blocking))
@@ -100,3 +105,7 @@ def hide_latency(
             if not unplaced_users[needed]:
                 make_ready(needed)
     return backwards[::-1]
+
+
+def _has_all_to_all(task: Task) -> bool:
+    return any(counted.collective.kind == ALL_TO_ALL for counted in task.collectives)
