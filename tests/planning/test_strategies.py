@@ -301,7 +301,8 @@ def test_a_cache_with_one_head_is_split_by_the_solver():
 @pytest.mark.slow
 def test_devices_behind_a_slow_network_stay_spare():
     source = exported(replace(LLAMA, layers=32, batch=8))
-    node, cluster = (plan_for(source, devices, ETHERNET) for devices in (8, 64))
+    # With microbatches, a pipeline would put the other nodes to use.
+    node, cluster = (plan_for(source, devices, ETHERNET, microbatches=1) for devices in (8, 64))
     assert axes_of(cluster)["spare"] == 8
     report = report_of(source, cluster, ETHERNET)
     assert not any("spare" in collective.axes for collective in report.collectives)
