@@ -8,7 +8,7 @@ from tenzr_mlir.graph.graph import Op, Region, enclosing_regions
 from tenzr_mlir.graph.ops.grouped_dots import DotForm
 from tenzr_mlir.ir.bindings import SsaValue, ir
 from tenzr_mlir.ir.op_kinds import COMPARE, EXPERT_DOT, GATHER, RAGGED_DOT
-from tenzr_mlir.ir.ops import terminator
+from tenzr_mlir.ir.ops import loop_body, terminator
 from tenzr_mlir.ir.values import element_type, shape_of
 from tenzr_mlir.passes.experts import tensors as t
 from tenzr_mlir.passes.experts.counts import is_assignment
@@ -114,7 +114,7 @@ class _Experts:
         count = len(node.op.operands)
         rebuilt(end, range(count), [written])
         node.op = rebuilt(node.op, range(count), [empty])
-        with ir.InsertionPoint.at_block_begin(backward.loop.owner.op.regions[1].blocks[0]):
+        with ir.InsertionPoint.at_block_begin(loop_body(backward.loop.owner.op)):
             counter = self._step.ssa_of(backward.counters[0], backward.loop)
             last, zero = (t.full((), element_type(counter), n) for n in (trips - 1, 0))
             read = node.op.results[count], t.apply("subtract", last, counter), zero

@@ -16,7 +16,7 @@ from tenzr_mlir.graph.graph import Op, Use, Value
 from tenzr_mlir.ir.bindings import SsaValue, ir, stablehlo
 from tenzr_mlir.ir.locations import name_of
 from tenzr_mlir.ir.op_kinds import ADD, BARRIER, UPDATE_SLICE
-from tenzr_mlir.ir.ops import attribute, blocks, bypass, terminator
+from tenzr_mlir.ir.ops import attribute, blocks, bypass, loop_body, terminator
 from tenzr_mlir.ir.values import defining_op, element_type, shape_of, users_of
 from tenzr_mlir.passes.head.layout import LogitsLayout
 from tenzr_mlir.passes.microbatching import loop_ops
@@ -97,7 +97,7 @@ def _before_the_rest(value: SsaValue, loop: ir.Operation) -> SsaValue:
 
     Otherwise XLA keeps the accumulator that it is made from until the optimizer needs it.
     """
-    updates = terminator(loop.regions[1].blocks[0]).operands
+    updates = terminator(loop_body(loop)).operands
     pairs = zip(loop.results, updates, strict=True)
     collected = [result for result, update in pairs if defining_op(update, UPDATE_SLICE)]
     operands = [value, *collected]
@@ -113,7 +113,7 @@ def _accumulator_of(part: SsaValue, loop: ir.Operation) -> int | None:
     users = users_of(part)
     if len(users) != 1 or users[0].name != ADD:
         return None
-    carries = list(loop.regions[1].blocks[0].arguments)
+    carries = list(loop_body(loop).arguments)
     other = users[0].operands[1]
     return carries.index(other) if other in carries else None
 

@@ -22,7 +22,7 @@ from tenzr_mlir.graph.op_table import CONTRACTIONS
 from tenzr_mlir.graph.ops.attributes import IDEMPOTENT_COMBINERS, gather_numbers, scatter_numbers
 from tenzr_mlir.ir.bindings import SsaValue, ir, sdy
 from tenzr_mlir.ir.op_kinds import ADD, CONSTANT, CONSTRAINT, GATHER, IOTA, MANUAL, WHILE
-from tenzr_mlir.ir.ops import attribute, attribute_value
+from tenzr_mlir.ir.ops import attribute, attribute_value, loop_body
 from tenzr_mlir.ir.values import element_type
 from tenzr_mlir.model.call_graph import Node
 from tenzr_mlir.model.microbatch_records import (
@@ -88,7 +88,7 @@ class _LoopBuilder:
                     set_operand(use, final)
         for statement in placement.after:
             statement.node.op.move_before(end)
-        body = loop.regions[1].blocks[0]
+        body = loop_body(loop)
         counter, *carries = body.arguments
         increment = body.operations[0].operation
         for statement in placement.loop:

@@ -16,6 +16,7 @@ from tenzr_mlir.ir.ops import (
     attribute_value,
     blocks,
     call_target,
+    loop_body,
     nested_ops,
     remove_attribute,
     terminator,
@@ -100,7 +101,7 @@ def _in_source_order(body: ir.Block, loop: ir.Operation) -> list[ir.Operation]:
     """Returns the ops around and in the loop. One with no number follows the op before it."""
     numbered, number = [], -1
     for outer in _ops_of(body)[:-1]:
-        for op in _ops_of(loop.regions[1].blocks[0]) if outer == loop else [outer]:
+        for op in _ops_of(loop_body(loop)) if outer == loop else [outer]:
             if ORDER in op.attributes:
                 number = attribute_value(op, ORDER)
             numbered.append((number, op))
@@ -128,7 +129,7 @@ def _source_of(value: SsaValue, copied: dict[SsaValue, SsaValue]) -> SsaValue:
         op = value.owner.operation
         _require(len(op.operands) > 0)
         if op.name == WHILE:
-            value = terminator(op.regions[1].blocks[0]).operands[value.result_number]
+            value = terminator(loop_body(op)).operands[value.result_number]
         else:
             value = op.operands[main_operand(op.name)]
     return copied.get(value, value)

@@ -23,6 +23,7 @@ from tenzr_mlir.ir.ops import (
     bypass,
     children,
     entries,
+    loop_body,
     nested_ops,
     terminator,
 )
@@ -62,7 +63,7 @@ class Output(NamedTuple):
 
 def outputs_of(loop: ir.Operation) -> list[Output]:
     """Reads back how `loop_builder` updates each carry but the counter."""
-    body, outputs = loop.regions[1].blocks[0], []
+    body, outputs = loop_body(loop), []
     carries = zip(loop.results, body.arguments, terminator(body).operands, strict=True)
     for total, carry, following in list(carries)[1:]:
         if not (users := users_of(carry)):
@@ -81,7 +82,7 @@ def inputs_by_microbatch(loop: ir.Operation, count: int) -> dict[SsaValue, int]:
     Afterwards the counter only indexes those and the outputs, so a replica can count from 0. Ops
     that need the microbatch's own number, as a dropout mask does, take it from one more such value.
     """
-    body, inputs = loop.regions[1].blocks[0], dict[SsaValue, int]()
+    body, inputs = loop_body(loop), dict[SsaValue, int]()
     counter, increment = body.arguments[0], terminator(body).operands[0].owner
     carries, others = list(body.arguments), []
     for user, position in [(use.owner.operation, use.operand_number) for use in counter.uses]:
@@ -195,7 +196,7 @@ def _shrink_buffer(loop: ir.Operation, position: int, dim: int, count: int) -> N
     buffer = loop.results[position]
     shape = tuple(count if n == dim else size for n, size in enumerate(shape_of(buffer)))
     loop.operands[position] = empty = loop_ops.filled(shape, element_type(buffer), 0)
-    body = loop.regions[1].blocks[0]
+    body = loop_body(loop)
     arguments = (block.arguments[position] for block in blocks(loop))
     for value in (*arguments, terminator(body).operands[position], buffer):
         value.set_type(empty.type)

@@ -31,7 +31,7 @@ from tenzr_mlir.ir.op_kinds import (
     IOTA,
     RESHAPE,
 )
-from tenzr_mlir.ir.ops import attribute, bypass, terminator
+from tenzr_mlir.ir.ops import attribute, bypass, loop_body, terminator
 from tenzr_mlir.ir.values import before, defining_op, element_type, shape_of
 from tenzr_mlir.model.microbatch_records import LOOP_COUNT
 from tenzr_mlir.passes.microbatching import loop_ops
@@ -119,7 +119,7 @@ class Pieces:
         self._scans = [scan.loop.owner.op for scan in layers.scans]
         self._costly = _statements_with(step, is_costly)
         self._with_matmuls = _statements_with(step, lambda op: op.flops > 0)
-        self.counter = _body(loop).arguments[0]
+        self.counter = loop_body(loop).arguments[0]
         self.inputs = inputs_by_microbatch(loop, attribute(loop, LOOP_COUNT).value)
         directions = [self._read_scan(scan) for scan in layers.scans]
         self.forward, self.backward = directions[0], (*directions, None)[1]
@@ -148,7 +148,7 @@ class Pieces:
     def _read_scan(self, scan: Scan) -> Direction:
         """Gives the body the values that the scan passes on unchanged, in place of its carries."""
         loop = scan.loop.owner.op
-        body, direction = _body(loop), Direction([], [])
+        body, direction = loop_body(loop), Direction([], [])
         for edge in scan.statement.ops[: len(loop.operands)]:
             value, n = edge.results[0], edge.position
             argument, result = body.arguments[n], loop.results[n]
@@ -279,7 +279,7 @@ class Pieces:
         counters = {counter for direction in self.directions for counter in direction.counters}
         rows = {*self.stacks, *self.residuals}
         for direction, scan in reversed(list(zip(self.directions, self._scans, strict=True))):
-            body = _body(scan)
+            body = loop_body(scan)
             places = scan.operands, body.arguments, terminator(body).operands, scan.results
             carries = [Carry(*values) for values in zip(*places, strict=True)]
             carries = [carry for carry in carries if carry.argument not in counters]
@@ -351,10 +351,5 @@ def _name(op: ir.Operation) -> SsaValue:
     return result
 
 
-def _body(loop: ir.Operation) -> ir.Block:
-    body: ir.Block = loop.regions[1].blocks[0]
-    return body
-
-
 def _ops_in(loop: ir.Operation) -> list[ir.Operation]:
-    return [view.operation for view in _body(loop)][:-1]
+    return [view.operation for view in loop_body(loop)][:-1]

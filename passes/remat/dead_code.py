@@ -10,7 +10,15 @@ from tenzr_mlir.ir.bindings import SsaValue, ir, sdy
 from tenzr_mlir.ir.builders import per_value
 from tenzr_mlir.ir.calls import REFERRING, callees
 from tenzr_mlir.ir.op_kinds import BARRIER, TERMINATORS, WHILE
-from tenzr_mlir.ir.ops import attribute_value, blocks, call_target, entries, nested_ops, terminator
+from tenzr_mlir.ir.ops import (
+    attribute_value,
+    blocks,
+    call_target,
+    entries,
+    loop_body,
+    nested_ops,
+    terminator,
+)
 from tenzr_mlir.ir.values import shape_of
 from tenzr_mlir.model.shardings import SHARDING, unpack
 
@@ -103,7 +111,7 @@ class _Collector:
         kept = self._live_positions(op)
         dead = sorted(set(range(len(op.operands))).difference(kept), reverse=True)
         if dead and op.name == WHILE:
-            rebuilt(terminator(op.regions[1].blocks[0]), kept)
+            rebuilt(terminator(loop_body(op)), kept)
         for block in blocks(op):
             self.sweep(block)
             for position in dead:

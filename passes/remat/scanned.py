@@ -20,7 +20,7 @@ from tenzr_mlir.ir.op_kinds import (
     RESHAPE,
     UPDATE_SLICE,
 )
-from tenzr_mlir.ir.ops import attribute, call_target, terminator
+from tenzr_mlir.ir.ops import attribute, call_target, loop_body, terminator
 from tenzr_mlir.ir.values import defining_op, element_type, shape_of
 from tenzr_mlir.model.shardings import RULE_RECORD
 from tenzr_mlir.passes.remat.cloning import ForwardPass, clone, mark, remove_barriers
@@ -43,7 +43,7 @@ def recut_scans(step: EditableStep, region: RematRegion, cut: Cut) -> None:
     stacks |= {primal: step.ssa_of(stack, forward.loop.outer) for primal, stack in shared.items()}
 
     loop = backward.loop.owner.op
-    with loop.location, ir.InsertionPoint(_body(loop).operations[0]) as start:
+    with loop.location, ir.InsertionPoint(loop_body(loop).operations[0]) as start:
         counter = step.ssa_of(backward.counters[0], backward.loop)
         last = _scalar(element_type(counter), region.trips - 1)
         iteration = _create("stablehlo.subtract", counter.type, last, counter)
@@ -80,7 +80,7 @@ def _add_stacks(
 ) -> dict[Primal, SsaValue]:
     """Makes the scan stack these values too, and returns the stacks."""
     node = scan.loop.owner
-    counter, end = step.ssa_of(scan.counters[0], scan.loop), terminator(_body(node.op))
+    counter, end = step.ssa_of(scan.counters[0], scan.loop), terminator(loop_body(node.op))
     empty, written = [], []
     for primal, row in rows.items():
         shape = shape_of(row)
@@ -88,7 +88,7 @@ def _add_stacks(
             empty.append(_pinned(_empty_stack(scan, shape, element_type(row)), primal))
         type = empty[-1].type
         node.op.regions[0].blocks[0].add_argument(type, node.op.location)
-        stack = _body(node.op).add_argument(type, node.op.location)
+        stack = loop_body(node.op).add_argument(type, node.op.location)
         with ir.InsertionPoint(end):
             update = _create(RESHAPE, _tensor((1, *shape), element_type(row)), row)
             starts = _starts(counter, len(shape))
@@ -181,8 +181,3 @@ def _create(kind: str, type: ir.Type, *operands: SsaValue, **attributes: Any) ->
     op = ir.Operation.create(kind, [type], list(operands), attributes).operation
     mark(op)
     return op.result
-
-
-def _body(loop: ir.Operation) -> ir.Block:
-    body: ir.Block = loop.regions[1].blocks[0]
-    return body

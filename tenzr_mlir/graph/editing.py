@@ -29,6 +29,7 @@ from tenzr_mlir.ir.ops import (
     blocks,
     body_of,
     entries,
+    loop_body,
     remove_attribute,
     terminator,
     top_level,
@@ -141,7 +142,7 @@ class EditableStep:
             return self._ssa_values[value]
         loop = entry.node.op
         is_inside = any(around.owner is entry.node for around in enclosing_regions(region))
-        values = loop.regions[1].blocks[0].arguments if is_inside else loop.results
+        values = loop_body(loop).arguments if is_inside else loop.results
         ssa: SsaValue = values[entry.position]
         return ssa
 

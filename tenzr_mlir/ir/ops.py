@@ -49,6 +49,12 @@ def body_of(op: ir.Operation) -> ir.Block:
     return body
 
 
+def loop_body(loop: ir.Operation) -> ir.Block:
+    """A `while` has its condition first."""
+    body: ir.Block = loop.regions[1].blocks[0]
+    return body
+
+
 def children(op: ir.Operation) -> list[ir.Operation]:
     return [view.operation for view in body_of(op)]
 

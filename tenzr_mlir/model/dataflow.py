@@ -23,7 +23,7 @@ from tenzr_mlir.ir.op_kinds import (
     TERMINATORS,
     WHILE,
 )
-from tenzr_mlir.ir.ops import blocks, call_target, terminator
+from tenzr_mlir.ir.ops import blocks, call_target, loop_body, terminator
 from tenzr_mlir.ir.signatures import stored_attributes
 from tenzr_mlir.ir.values import defining_op
 from tenzr_mlir.model.call_graph import Frame, Site
@@ -196,7 +196,7 @@ def targets(user: Site, operand: int) -> Iterator[Flow]:
         yield from (Flow(frame, block.arguments[operand]) for block in blocks(node.op))
     elif node.kind in TERMINATORS and node.parent is not None:
         owner = node.parent
-        if owner.kind == WHILE and node.op != terminator(owner.op.regions[1].blocks[0]):
+        if owner.kind == WHILE and node.op != terminator(loop_body(owner.op)):
             return  # the loop's condition
         yield Flow(frame, owner.op.results[operand])
         if owner.kind == WHILE:
